@@ -1,0 +1,1 @@
+"""Adaptors, which tune a move between steps."""

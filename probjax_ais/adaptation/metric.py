@@ -1,0 +1,95 @@
+"""Fitting a move's metric to the population."""
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.contract import Adaptor
+from probjax_ais.core.pytrees import PyTree, fields_of, get_field, replace_params
+from probjax_ais.population import halves, weights
+from probjax_ais.population.layout import Layout
+
+
+def particle_adaptor() -> Adaptor:
+    """Set `params.inverse_mass_matrix` to the weighted spread of the particles after each step.
+
+    A matrix of shape (d,) becomes their variances. One of shape (d, d) becomes their
+    covariance, and each half of the population is then moved with the other half's, which
+    keeps log Z from being biased. A coordinate that does not vary keeps its old scale.
+
+    Example:
+        >>> from probjax_ais import random_walk, smc
+        >>> kernel = smc(lambda x: -x @ x / 2, lambda x: 0.0, move=random_walk())
+        >>> state = kernel.init(jax.random.key(0), jnp.array([[-1.0, 3.0], [1.0, -3.0]]))
+        >>> _, params = particle_adaptor().update(None, state, kernel.init_params(state), None)
+        >>> params.inverse_mass_matrix.round(3)
+        Array([1., 9.], dtype=float32)
+    """
+    return Adaptor(update=_fit_population)
+
+
+def population_only_adaptor() -> Adaptor:
+    """Like `particle_adaptor`, but leaves the metric of a single chain alone."""
+    return Adaptor(update=_fit_if_population)
+
+
+def _fit_if_population(
+    adaptor_state: None, state: PyTree, params: PyTree, info: PyTree
+) -> tuple[None, PyTree]:
+    if hasattr(state, "particles"):
+        return _fit_population(adaptor_state, state, params, info)
+    return None, params
+
+
+def _fit_population(
+    adaptor_state: None, state: PyTree, params: PyTree, info: PyTree
+) -> tuple[None, PyTree]:
+    particles = get_field(state, "particles", "The state given to particle_adaptor")
+    old = jnp.asarray(get_field(params, "inverse_mass_matrix", "params"))
+    layout = Layout.of(particles)
+    if old.shape not in ((layout.size,), (layout.size, layout.size)):
+        raise ValueError(
+            f"params.inverse_mass_matrix has shape {old.shape}, but the particles have "
+            f"{layout.size} coordinates."
+        )
+    columns = layout.to_columns(particles)
+    relative = weights.relative(state.log_weights).astype(layout.dtype)
+    if old.ndim == 1:
+        variances = _usable(jnp.sum(_deviations(columns, relative) ** 2, axis=1), old)
+        return None, replace_params(params, inverse_mass_matrix=variances.astype(old.dtype))
+
+    if fields_of(params).get("half_factors") is None:
+        raise ValueError(
+            "Fitting a dense inverse_mass_matrix to the particles that it moves would bias "
+            "log Z. Add half_factors=jnp.stack([jnp.eye(d)] * 2) to the params, and the "
+            "sampler gives each half of the population the other half's matrix."
+        )
+    covariances = jax.vmap(_covariance, (0, 0, None))(
+        halves.split(columns, axis=1), halves.split_weights(relative), jnp.diag(old)
+    )
+    return None, halves.cross_fit(params, covariances.astype(old.dtype))
+
+
+def _deviations(columns: jax.Array, relative: jax.Array) -> jax.Array:
+    """Return a (d, n) matrix whose product with its transpose is the covariance."""
+    shares = relative / jnp.sum(relative)
+    # Measured from one particle, a constant coordinate is exactly zero.
+    shifted = jnp.where(relative > 0, columns - columns[:, jnp.argmax(relative), None], 0)
+    return (shifted - jnp.sum(shares * shifted, axis=1, keepdims=True)) * jnp.sqrt(shares)
+
+
+def _usable(variances: jax.Array, old: jax.Array) -> jax.Array:
+    return jnp.where(jnp.isfinite(variances) & (variances > 0), variances, old)
+
+
+def _covariance(columns: jax.Array, relative: jax.Array, old_variances: jax.Array) -> jax.Array:
+    """Return a covariance that is positive definite however few the particles."""
+    deviations = _deviations(columns, relative)
+    covariance = jnp.matmul(deviations, deviations.T, precision="highest")
+    size = len(columns)
+    num_effective = jnp.sum(relative) ** 2 / jnp.sum(relative**2)
+    # Shrinking correlations, unlike adding jitter, does not depend on the coordinates' units.
+    shrinkage = jnp.clip((size / num_effective) ** 2, 4 * size * jnp.finfo(columns.dtype).eps, 1)
+    shrunk = jnp.nan_to_num((1 - shrinkage) * covariance, posinf=0, neginf=0)
+    return jnp.where(
+        jnp.eye(size, dtype=bool), _usable(jnp.diag(covariance), old_variances), shrunk
+    )

@@ -1,0 +1,31 @@
+"""Loop control under `vmap`.
+
+Given a batched condition, JAX's own while loop copies its whole carry in every iteration,
+trace buffers included. These two flags keep the condition and the step index unbatched.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax.custom_batching import custom_vmap
+
+
+@custom_vmap
+def in_any_lane(flag: jax.Array) -> jax.Array:
+    """Whether `flag` holds in any lane of any enclosing `vmap`."""
+    return flag
+
+
+@in_any_lane.def_vmap
+def _reduce_lanes(size: int, batched: list[bool], flag: jax.Array) -> tuple[jax.Array, bool]:
+    return in_any_lane(jnp.any(flag)), False
+
+
+@custom_vmap
+def in_this_lane(flag: jax.Array) -> jax.Array:
+    """`flag`, given that it holds in some lane: outside `vmap`, a constant that folds away."""
+    return jnp.array(True)
+
+
+@in_this_lane.def_vmap
+def _keep_lanes(size: int, batched: list[bool], flag: jax.Array) -> tuple[jax.Array, bool]:
+    return flag, batched[0]

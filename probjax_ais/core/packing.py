@@ -1,0 +1,65 @@
+"""Pass any object to a jitted function: its numbers as input, the rest as program."""
+
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import numpy as np
+
+from probjax_ais.core.pytrees import pytree_dataclass, static
+
+
+class _Unhashable:
+    """Stands in for an object that cannot be compared, so it equals nothing else."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+
+@pytree_dataclass
+class Packed:
+    """A pytree whose leaves are the numbers of another object. Calls reach that object."""
+
+    numbers: tuple[Any, ...]
+    others: tuple[Hashable, ...] = static()
+    structure: Any = static()
+
+    def unpack(self) -> Any:
+        """Rebuild the object around the numbers as they are now."""
+        others = (o.value if isinstance(o, _Unhashable) else o for o in self.others)
+        leaves = [n if o is None else o for n, o in zip(self.numbers, others, strict=True)]
+        return jax.tree.unflatten(self.structure, leaves)
+
+    def __call__(self, *args: Any) -> Any:
+        return self.unpack()(*args)
+
+
+def pack(value: Any) -> Packed:
+    """Wrap `value`, so that equal objects that differ in their numbers share a program."""
+    if isinstance(value, Packed):
+        return value
+    leaves, structure = jax.tree.flatten(value)
+    numbers = tuple(leaf if _is_number(leaf) else None for leaf in leaves)
+    others = tuple(None if _is_number(leaf) else _hashable(leaf) for leaf in leaves)
+    return Packed(numbers, others, structure)
+
+
+def pack_function(name: str, function: Any) -> Packed:
+    """Pack the argument called `name`, which must be callable."""
+    if not callable(function):
+        raise TypeError(f"{name} must be callable, but got {function!r}.")
+    return pack(function)
+
+
+def _is_number(leaf: Any) -> bool:
+    # Python flags steer control flow, so they stay in the program.
+    numeric = isinstance(leaf, jax.Array | np.ndarray | np.number | int | float | complex)
+    return numeric and not isinstance(leaf, bool)
+
+
+def _hashable(leaf: Any) -> Hashable:
+    try:
+        hash(leaf)
+    except TypeError:
+        return _Unhashable(leaf)
+    return leaf

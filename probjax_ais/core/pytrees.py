@@ -1,0 +1,60 @@
+"""Helpers for declaring and editing pytrees."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+PyTree: TypeAlias = Any
+T = TypeVar("T")
+
+
+def static() -> Any:
+    """Mark a field of a `pytree_dataclass` as part of the program, not of its input."""
+    return dataclasses.field(metadata={"static": True})
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(static,))
+def pytree_dataclass(cls: type[T]) -> type[T]:
+    """Make `cls` a frozen dataclass whose fields JAX traces, unless marked `static`."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+
+
+def select(condition: ArrayLike, if_true: T, if_false: T) -> T:
+    """Choose leaf by leaf; `condition` broadcasts against each leaf's trailing axes."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
+
+
+def fields_of(record: Any) -> dict[str, Any]:
+    """Return the named entries of a mapping, named tuple or dataclass; else nothing."""
+    if isinstance(record, Mapping):
+        return dict(record)
+    if hasattr(record, "_asdict"):
+        return record._asdict()
+    if dataclasses.is_dataclass(record):
+        return {f.name: getattr(record, f.name) for f in dataclasses.fields(record)}
+    return {}
+
+
+def get_field(record: Any, name: str, owner: str) -> Any:
+    """Return one entry of `record`, which an error calls `owner`."""
+    fields = fields_of(record)
+    if name not in fields:
+        raise ValueError(f"{owner} has no field {name!r}; its fields are {list(fields)}.")
+    return fields[name]
+
+
+def replace_params(params: Any, **changes: Any) -> Any:
+    """Return a copy of `params` with some of its entries changed."""
+    if not changes:
+        return params
+    for name in changes:
+        get_field(params, name, "params")
+    if isinstance(params, Mapping):
+        return {**params, **changes}
+    if hasattr(params, "_replace"):
+        return params._replace(**changes)
+    return dataclasses.replace(params, **changes)

@@ -1,0 +1,113 @@
+"""How a run can end, and the error that reports it."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+
+class Status(enum.IntEnum):
+    """How a run ended. Results hold the code as an int32 array: `result.status == Status.OK`.
+
+    Example:
+        >>> Status(1).name
+        'STEP_CAP'
+        >>> "num_steps" in Status.STEP_CAP.message
+        True
+    """
+
+    OK = 0
+    STEP_CAP = 1
+    ZERO_WEIGHTS = 2
+    INVALID_DENSITY = 3
+    OUTSIDE_SUPPORT = 4
+    INVALID_TEMPERATURE = 5
+    STALLED = 6
+    INVALID_MOVE = 7
+    INVALID_GRADIENT = 8
+    STUCK = 9
+    PRECISION_LOST = 10
+
+    @property
+    def message(self) -> str:
+        """The cause and its remedy."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.OK: "The run succeeded.",
+    Status.STEP_CAP: (
+        "The step cap was spent before the run reached its end. Raise num_steps, or "
+        "continue from the result's state and params."
+    ),
+    Status.ZERO_WEIGHTS: (
+        "Every particle has zero weight (a log density of -inf), so the estimate of Z is 0. "
+        "Check the likelihood, or use more particles or a start that covers the target."
+    ),
+    Status.INVALID_DENSITY: (
+        "A log density is NaN or +inf at a live particle. Mend the model there; if NaN "
+        "stands for zero likelihood, give the sampler on_nan='reject'."
+    ),
+    Status.OUTSIDE_SUPPORT: (
+        "Starting points lie where the starting log density is -inf. Draw them from the "
+        "prior, or from the path at its first temperature."
+    ),
+    Status.INVALID_TEMPERATURE: "A temperature is NaN or infinite. Mend the schedule.",
+    Status.STALLED: (
+        "The temperature stalled: even the smallest step loses more than target_ess allows. "
+        "Use -inf rather than a huge number for zero likelihood, lower target_ess, or use "
+        "float64."
+    ),
+    Status.INVALID_MOVE: (
+        "The move took a particle to a point whose log density is not finite, so it does "
+        "not keep the target invariant. Make it reject such points."
+    ),
+    Status.INVALID_GRADIENT: (
+        "The gradient of the log density is NaN or infinite at every particle, so it cannot "
+        "guide the move. Mend it (both branches of a jnp.where need a finite gradient), or "
+        "use random_walk."
+    ),
+    Status.STUCK: (
+        "The move cannot move: it rejects nearly every proposal. Lower step_size, set "
+        "inverse_mass_matrix to the target's variances, or tune both with an adaptor."
+    ),
+    Status.PRECISION_LOST: (
+        "The log density is so large that rounding changes it by a nat or more, which hides "
+        "the shape of the target. Take any large constant out of it, or use float64."
+    ),
+}
+
+
+def first_failure(failures: Mapping[Status, ArrayLike]) -> jax.Array:
+    """Return the code of the first status whose condition holds, or of `Status.OK`."""
+    code = jnp.int32(Status.OK)
+    for status, failed in reversed(list(failures.items())):
+        code = jnp.where(failed, jnp.int32(status), code)
+    return code
+
+
+def or_else(status: ArrayLike, other: ArrayLike) -> jax.Array:
+    """Return `status` if it is a failure, and otherwise `other`."""
+    return jnp.where(jnp.equal(status, Status.OK), other, status).astype(jnp.int32)
+
+
+class InferenceError(RuntimeError):
+    """A run ended with a status other than `Status.OK`.
+
+    Attributes:
+        status: The `Status`.
+        result: The partial result. A new run can continue from its state.
+    """
+
+    def __init__(self, result: Any, details: str = "") -> None:
+        super().__init__(result, details)
+        self.status = Status(int(result.status))
+        self.result = result
+        self.details = details
+
+    def __str__(self) -> str:
+        heading = f"{self.status.name} after {self.result.num_steps_taken} steps."
+        return f"{heading} {self.status.message} {self.details}".strip()

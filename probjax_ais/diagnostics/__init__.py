@@ -1,0 +1,1 @@
+"""Summaries of populations and of independent runs."""

@@ -1,0 +1,1 @@
+"""MCMC moves, for single chains and for whole populations."""

@@ -1,0 +1,111 @@
+"""Hamiltonian Monte Carlo, and MALA as its case of one leapfrog step."""
+
+from typing import ClassVar
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.checks import check_count
+from probjax_ais.core.pytrees import pytree_dataclass, static
+from probjax_ais.moves.chain import MetropolisMove
+from probjax_ais.moves.metropolis import Landscape, Points
+from probjax_ais.moves.params import Metric
+from probjax_ais.population.noise import Noise
+
+
+def hmc(num_integration_steps: int = 8, *, dense: bool = False) -> MetropolisMove:
+    """Hamiltonian Monte Carlo with leapfrog steps. Its params are `MoveParams`.
+
+    Each trajectory scales `step_size` by its own uniform draw from 0.5 to 1.5, so that no
+    trajectory length can resonate with the target.
+
+    Args:
+        num_integration_steps: Leapfrog steps, and so gradients, for each proposal.
+        dense: Whether the metric is a (d, d) matrix rather than a (d,) diagonal.
+
+    Example:
+        >>> chain = hmc(num_integration_steps=4)(lambda x: -0.5 * jnp.sum(x**2))
+        >>> key = jax.random.key(0)
+        >>> state = chain.init(key, jnp.zeros(3))
+        >>> state, info = chain.step(key, state, chain.init_params(state, step_size=0.1))
+        >>> bool(info.acceptance_rate > 0.9)
+        True
+    """
+    return Hamiltonian(check_count("num_integration_steps", num_integration_steps), dense)
+
+
+def mala(*, dense: bool = False) -> MetropolisMove:
+    """The Metropolis-adjusted Langevin algorithm. Its params are `MoveParams`.
+
+    With `C = step_size**2 * inverse_mass_matrix`, it proposes from a Gaussian of mean
+    `x + C @ gradient / 2` and covariance `C`.
+
+    Args:
+        dense: Whether the metric is a (d, d) matrix rather than a (d,) diagonal.
+    """
+    return Langevin(dense)
+
+
+@pytree_dataclass
+class Hamiltonian(MetropolisMove):
+    """See `hmc`."""
+
+    needs_gradients: ClassVar[bool] = True
+    target_acceptance: ClassVar[float] = 0.65
+    step_scale: ClassVar[float] = 1.0
+    step_exponent: ClassVar[float] = 1 / 4
+    num_integration_steps: int = static()
+    dense: bool = static()
+
+    def propose(
+        self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
+    ) -> tuple[Points, jax.Array | float]:
+        stretch = 0.5 + noise.uniform(landscape.layout.dtype)
+        return _leapfrog(
+            noise.skip(1), current, metric, landscape, stretch, self.num_integration_steps
+        )
+
+
+@pytree_dataclass
+class Langevin(MetropolisMove):
+    """See `mala`."""
+
+    needs_gradients: ClassVar[bool] = True
+    target_acceptance: ClassVar[float] = 0.574
+    step_scale: ClassVar[float] = 1.4
+    step_exponent: ClassVar[float] = 1 / 6
+    dense: bool = static()
+
+    def propose(
+        self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
+    ) -> tuple[Points, jax.Array | float]:
+        return _leapfrog(noise, current, metric, landscape, stretch=1.0, num_steps=1)
+
+
+def _leapfrog(
+    noise: Noise,
+    start: Points,
+    metric: Metric,
+    landscape: Landscape,
+    stretch: jax.Array | float,
+    num_steps: int,
+) -> tuple[Points, jax.Array]:
+    """Integrate from fresh momenta; return the end and the fall in kinetic energy."""
+
+    def kick(momenta: jax.Array, points: Points, share: float) -> jax.Array:
+        return momenta + share * stretch * metric.whiten(landscape.force(points))
+
+    def drift(columns: jax.Array, momenta: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return columns + stretch * metric.displace(momenta), momenta
+
+    def kick_and_drift(_: int, phase: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+        columns, momenta = phase
+        return drift(columns, kick(momenta, landscape.visit(columns), 1.0))
+
+    first_momenta = noise.normal(landscape.layout.size, landscape.layout.dtype)
+    phase = drift(start.columns, kick(first_momenta, start, 0.5))
+    if num_steps > 1:
+        phase = jax.lax.fori_loop(0, num_steps - 1, kick_and_drift, phase)
+    end = landscape.visit(phase[0])
+    last_momenta = kick(phase[1], end, 0.5)
+    return end, 0.5 * jnp.sum(first_momenta**2 - last_momenta**2, axis=0)

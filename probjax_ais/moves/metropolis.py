@@ -1,0 +1,95 @@
+"""The Metropolis-Hastings step, on any number of chains at once."""
+
+import abc
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import select
+from probjax_ais.moves.density import Density, Evaluation
+from probjax_ais.moves.params import Metric
+from probjax_ais.population.layout import Layout
+from probjax_ais.population.noise import Noise
+
+
+class Points(NamedTuple):
+    """Positions as the columns of a (d, n) matrix, with the density's terms there."""
+
+    columns: jax.Array
+    evaluation: Evaluation
+
+
+class MoveInfo(NamedTuple):
+    """What one step of `hmc`, `mala` or `random_walk` did. Each field has shape ().
+
+    Attributes:
+        acceptance_rate: The probability with which the proposal was accepted.
+        nan_rate: 1 if the proposal was rejected for a density of NaN or +inf, else 0.
+    """
+
+    acceptance_rate: jax.Array
+    nan_rate: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Landscape:
+    """A density as a proposal sees it: a function of (d, n) matrices."""
+
+    density: Density
+    layout: Layout
+    with_gradients: bool
+    batch_size: int | None
+
+    def visit(self, columns: jax.Array) -> Points:
+        """Evaluate the density. Compilation drops whatever a caller does not use."""
+        evaluation = self.density.evaluate_columns(
+            columns, self.layout, self.with_gradients, self.batch_size
+        )
+        return Points(columns, evaluation)
+
+    def force(self, points: Points) -> jax.Array:
+        """Return the gradient, with zero in place of entries that are not finite.
+
+        Leapfrog is reversible and keeps volume under any force that depends on position
+        alone, so the move stays exact and can still leave such points.
+        """
+        gradients = points.evaluation.gradients
+        return self.density.combine(tuple(jnp.where(jnp.isfinite(g), g, 0) for g in gradients))
+
+
+class Proposal(abc.ABC):
+    """The part in which Metropolis moves differ."""
+
+    @abc.abstractmethod
+    def propose(
+        self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
+    ) -> tuple[Points, jax.Array | float]:
+        """Return proposals, and the log ratio of reverse to forward proposal density.
+
+        A proposal may use `d + 1` rows of `noise`.
+        """
+
+
+def metropolis_step(
+    proposal: Proposal,
+    noise: Noise,
+    index: int | jax.Array,
+    current: Points,
+    metric: Metric,
+    landscape: Landscape,
+    live: jax.Array | bool = True,
+) -> tuple[Points, MoveInfo]:
+    """Take step number `index` of each live chain. The info has shape (n,)."""
+    noise = noise.skip(jnp.asarray(index, jnp.uint32) * (landscape.layout.size + 2))
+    proposed, log_correction = proposal.propose(noise.skip(1), current, metric, landscape)
+
+    # Term by term, so that a large constant in one cancels before it can round another.
+    changes = map(jnp.subtract, proposed.evaluation.values, current.evaluation.values)
+    change = landscape.density.combine(tuple(changes))
+    log_ratio = change + log_correction
+    probability = jnp.where(live & (log_ratio < jnp.inf), jnp.exp(jnp.minimum(log_ratio, 0)), 0)
+    accepted = noise.uniform(probability.dtype) <= probability
+    invalid = ~(change < jnp.inf)
+    return select(accepted, proposed, current), MoveInfo(probability, invalid.astype(float))

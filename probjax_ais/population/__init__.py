@@ -1,0 +1,1 @@
+"""Weights, resampling, noise and batching for any population of particles."""

@@ -1,0 +1,47 @@
+"""Populations as pytrees whose leaves have the particle axis first."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from probjax_ais.core.pytrees import PyTree
+
+
+def count(particles: PyTree) -> int:
+    """Return the number of particles, on which all leaves must agree."""
+    shapes = [np.shape(leaf) for leaf in jax.tree.leaves(particles)]
+    sizes = {shape[0] if shape else 0 for shape in shapes}
+    if len(sizes) != 1 or 0 in sizes:
+        raise ValueError(
+            "particles must be arrays that share a leading axis, with one row for each of at "
+            f"least one particle, but got shapes {shapes}."
+        )
+    return sizes.pop()
+
+
+def take(tree: PyTree, indices: jax.Array, axis: int = 0) -> PyTree:
+    """Return the particles at `indices`, or the single one at a scalar index."""
+    return jax.tree.map(lambda leaf: jnp.take(leaf, indices, axis, mode="clip"), tree)
+
+
+def where(mask: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
+    """Choose particle by particle. `if_false` may be one particle, to stand in for all."""
+
+    def choose(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.where(mask.reshape(-1, *(1,) * (a.ndim - 1)), a, jnp.broadcast_to(b, a.shape))
+
+    return jax.tree.map(choose, if_true, if_false)
+
+
+def map_particles(
+    fn: Callable[[PyTree], Any], particles: PyTree, batch_size: int | None, axis: int = 0
+) -> Any:
+    """Apply `fn` along `axis` of input and output, to at most `batch_size` particles at once."""
+    if batch_size is None:
+        return jax.vmap(fn, axis, axis)(particles)
+    rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, 0), particles)
+    results = jax.lax.map(fn, rows, batch_size=batch_size)
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, axis), results)

@@ -1,0 +1,122 @@
+"""Resampling by counting offspring.
+
+A float32 running sum over millions of weights is off by whole offspring and need not even
+rise, so the sums here are in fixed point, where they are exact.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from probjax_ais.core.checks import check_count
+from probjax_ais.population import weights
+
+Scheme: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
+
+
+def _scheme(draw: Scheme) -> Callable[[jax.Array, ArrayLike, int], jax.Array]:
+    """Give a scheme its argument checks, and compile it."""
+    compiled = jax.jit(draw, static_argnums=2)
+
+    @functools.wraps(draw)
+    def checked(key: jax.Array, log_weights: ArrayLike, num_samples: int) -> jax.Array:
+        array = jnp.asarray(log_weights)
+        if array.ndim != 1 or array.size == 0:
+            raise ValueError(f"log_weights must have shape (n,), but got {array.shape}.")
+        array = array.astype(jnp.result_type(array, jnp.float32))
+        return compiled(key, array, check_count("num_samples", num_samples))
+
+    return checked
+
+
+@_scheme
+def systematic(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.Array:
+    """Draw at evenly spaced points, so each count is its expectation rounded up or down.
+
+    Args:
+        key: A random key.
+        log_weights: Shape (n,), normalised or not. At least one must be finite.
+        num_samples: How many indices to draw.
+
+    Returns:
+        Sorted int32 indices of shape (num_samples,), none of which has zero weight.
+
+    Example:
+        >>> systematic(jax.random.key(0), jnp.log(jnp.array([0.25, 0.0, 0.75])), 4)
+        Array([0, 2, 2, 2], dtype=int32)
+    """
+    expected = _share_out(weights.relative(log_weights), num_samples)
+    whole, fraction = _running_sum(expected)
+    offset = jax.random.bits(key, (), jnp.uint32)
+    return _parents(whole + (offset < fraction), expected, num_samples)
+
+
+@_scheme
+def stratified(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.Array:
+    """Draw once from each of `num_samples` equal strata. Shapes are as for `systematic`."""
+    expected = _share_out(weights.relative(log_weights), num_samples)
+    whole, fraction = _running_sum(expected)
+    offsets = jax.random.bits(key, (num_samples,), jnp.uint32)
+    return _parents(whole + (offsets.take(whole, mode="clip") < fraction), expected, num_samples)
+
+
+@_scheme
+def multinomial(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.Array:
+    """Draw independently, then sort. Shapes are as for `systematic`."""
+    relative = weights.relative(log_weights)
+    counts = _independent_counts(key, relative, num_samples, num_samples)
+    return _parents(jnp.cumsum(counts), relative, num_samples)
+
+
+@_scheme
+def residual(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.Array:
+    """Keep the whole part of each expected count, and draw the rest independently.
+
+    Shapes are as for `systematic`.
+    """
+    expected = _share_out(weights.relative(log_weights), num_samples)
+    # An expected 2 that was computed as 1.9999999 still earns two sure offspring.
+    sure = jnp.floor(expected * (1 + 2 * jnp.finfo(expected.dtype).eps)).astype(jnp.int32)
+    remainders = jnp.maximum(expected - sure, 0)
+    remainders = jnp.where(jnp.any(remainders > 0), remainders, expected)
+    counts = sure + _independent_counts(key, remainders, num_samples - sure.sum(), num_samples)
+    return _parents(jnp.cumsum(counts), expected, num_samples)
+
+
+def _share_out(amounts: jax.Array, total: float) -> jax.Array:
+    return amounts * (total / jnp.sum(amounts))
+
+
+def _running_sum(amounts: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the whole part of each running sum, and its fraction in units of 2**-32."""
+    whole = jnp.floor(amounts)
+    fractions = ((amounts - whole) * 2.0**32).astype(jnp.uint32)
+    fraction = jnp.cumsum(fractions, dtype=jnp.uint32)
+    carried = fraction < fractions  # The sum wrapped around.
+    return jnp.cumsum(whole.astype(jnp.int32) + carried, dtype=jnp.int32), fraction
+
+
+def _last_positive(amounts: jax.Array) -> jax.Array:
+    return jnp.max(jnp.where(amounts > 0, jnp.arange(len(amounts), dtype=jnp.int32), 0))
+
+
+def _independent_counts(
+    key: jax.Array, amounts: jax.Array, num_draws: int | jax.Array, max_draws: int
+) -> jax.Array:
+    """Count the outcomes of `num_draws` draws in proportion to `amounts`."""
+    edges, _ = _running_sum(_share_out(amounts, 2.0**30))
+    points = (jax.random.bits(key, (max_draws,), jnp.uint32) >> 2).astype(jnp.int32)
+    drawn = jnp.minimum(jnp.searchsorted(edges, points, side="right"), _last_positive(amounts))
+    used = (jnp.arange(max_draws) < num_draws).astype(jnp.int32)
+    return jnp.zeros(len(amounts), jnp.int32).at[drawn].add(used)
+
+
+def _parents(ends: jax.Array, amounts: jax.Array, num_samples: int) -> jax.Array:
+    """Expand running offspring counts into each offspring's parent."""
+    boundaries = jnp.zeros(num_samples, jnp.int32).at[ends].add(1, mode="drop")
+    # Rounding can leave the last slot unclaimed.
+    return jnp.minimum(jnp.cumsum(boundaries, dtype=jnp.int32), _last_positive(amounts))

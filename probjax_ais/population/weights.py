@@ -1,0 +1,59 @@
+"""Arithmetic on log weights of shape (n,), in which -inf is a weight of zero."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import PyTree
+
+
+def uniform(num_particles: int) -> jax.Array:
+    """Return equal normalised log weights."""
+    return jnp.full(num_particles, -math.log(num_particles), float)
+
+
+def is_live(log_weights: jax.Array) -> jax.Array:
+    """Which particles have weight."""
+    return log_weights > -jnp.inf
+
+
+def peak(log_weights: jax.Array) -> jax.Array:
+    """Return the largest log weight, or 0 if all weights are zero."""
+    largest = jnp.max(log_weights)
+    return jnp.where(jnp.isneginf(largest), 0, largest)
+
+
+def relative(log_weights: jax.Array) -> jax.Array:
+    """Return the weights, scaled so that the largest is 1."""
+    return jnp.exp(log_weights - peak(log_weights))
+
+
+def normalise(log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return log weights that sum to 1, or stay all zero, and the log of their old sum."""
+    shift = peak(log_weights)
+    log_sum = jnp.log(jnp.sum(relative(log_weights)))
+    # Subtracting in two steps keeps a large peak from rounding the sum away.
+    return (log_weights - shift) - jnp.where(is_live(log_sum), log_sum, 0), shift + log_sum
+
+
+def ess(log_weights: jax.Array) -> jax.Array:
+    """Return the effective sample size as a fraction of n; 0 if all weights are zero."""
+    weights = relative(log_weights)
+    return jnp.sum(weights) ** 2 / (len(weights) * jnp.maximum(jnp.sum(weights**2), 1))
+
+
+def log_mean_stderr(log_weights: jax.Array) -> jax.Array:
+    """Return the standard error of the log of the mean of independent weights."""
+    weights = relative(log_weights)
+    return jnp.std(weights, ddof=1) / (jnp.mean(weights) * math.sqrt(len(weights)))
+
+
+def average(values: PyTree, weights: jax.Array) -> PyTree:
+    """Average over the leading axis. Values with zero weight are ignored, even NaN."""
+
+    def average_leaf(leaf: jax.Array) -> jax.Array:
+        column = weights.reshape(-1, *(1,) * (leaf.ndim - 1))
+        return jnp.sum(column * jnp.where(column > 0, leaf, 0), axis=0) / jnp.sum(weights)
+
+    return jax.tree.map(average_leaf, values)

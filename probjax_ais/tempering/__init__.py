@@ -1,0 +1,1 @@
+"""Tempered SMC and AIS: one reweight, resample, move step."""

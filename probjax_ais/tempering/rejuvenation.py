@@ -1,0 +1,76 @@
+"""Resampling and moving a population that has just been reweighted."""
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.moves.metropolis import MoveInfo
+from probjax_ais.population import weights
+from probjax_ais.population.particles import take, where
+from probjax_ais.tempering import health
+from probjax_ais.tempering.mutation import Mutation
+from probjax_ais.tempering.paths import Target
+from probjax_ais.tempering.selection import Selection
+from probjax_ais.tempering.state import Cache, SamplerInfo, SamplerState
+
+
+def rejuvenate(
+    key: jax.Array,
+    state: SamplerState,
+    params: PyTree,
+    target: Target,
+    cache: Cache,
+    selection: Selection,
+    mutation: Mutation,
+) -> tuple[SamplerState, SamplerInfo]:
+    """Return the next population at the same temperature, and what happened on the way."""
+    selection_key, mutation_key = jax.random.split(key)
+    ess = weights.ess(state.log_weights)
+    selected = selection.apply(selection_key, state.log_weights, ess)
+    starts, evaluation = state.particles, cache.evaluation
+    ancestors = jnp.arange(len(state.log_weights), dtype=jnp.int32)
+    if selected.parents is not None:
+        starts = take(starts, selected.parents)
+        evaluation = take(evaluation, selected.parents, axis=-1)
+        ancestors = jnp.repeat(selected.parents, mutation.chain_length)
+
+    moved = mutation.apply(mutation_key, target, params, starts, evaluation, selected.live)
+    info = SamplerInfo(ess, selected.resampled, ancestors, *moved.report)
+    evaluation = mutation.cacheable(target, moved)
+    new = state._replace(
+        particles=moved.particles,
+        log_weights=selected.log_weights,
+        ledger=state.ledger._replace(has_resampled=state.ledger.has_resampled | selected.resampled),
+        cache=cache._replace(evaluation=evaluation),
+    )
+    if not mutation.is_built_in:
+        new = _undo_invalid(
+            new, target.combine(evaluation.values), take(state.particles, ancestors)
+        )
+    if isinstance(info.move, MoveInfo):
+        new = _count_rejections(new, info.move, mutation)
+        no_gradient = health.has_no_gradient(new, target, moved.evaluation or evaluation)
+        stuck = health.is_stuck(new, mutation, health.IDLE_STEPS_TO_STOP)
+        failure = first_failure({Status.INVALID_GRADIENT: no_gradient, Status.STUCK: stuck})
+        new = new._replace(status=or_else(new.status, failure))
+    return new, info
+
+
+def _undo_invalid(state: SamplerState, logdensities: jax.Array, starts: PyTree) -> SamplerState:
+    """Fail if a user's move left the target's support, and put those particles back."""
+    invalid = weights.is_live(state.log_weights) & ~jnp.isfinite(logdensities)
+    return state._replace(
+        particles=where(invalid, starts, state.particles),
+        status=first_failure({Status.INVALID_MOVE: jnp.any(invalid)}),
+        ledger=state.ledger._replace(offender=take(state.particles, jnp.argmax(invalid))),
+    )
+
+
+def _count_rejections(state: SamplerState, info: MoveInfo, mutation: Mutation) -> SamplerState:
+    num_nan = jnp.round(info.nan_rate * health.num_proposals(state, mutation))
+    idle = info.acceptance_rate < health.IDLE_ACCEPTANCE
+    return state._replace(
+        num_nan_proposals=state.num_nan_proposals + num_nan,
+        ledger=state.ledger._replace(idle_steps=jnp.where(idle, state.ledger.idle_steps + 1, 0)),
+    )

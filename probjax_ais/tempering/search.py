@@ -1,0 +1,84 @@
+"""Choosing the next temperature by the effective sample size that it keeps."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from probjax_ais.population import weights
+from probjax_ais.tempering.leg import Leg
+from probjax_ais.tempering.paths import Increments
+
+_LOSS_TOLERANCE = 2e-4
+_LOG_FRACTION_TOLERANCE = 5e-5
+_MAX_SECANT_STEPS = 10
+
+
+class _Search(NamedTuple):
+    """Positions are logs of fractions of the leg, which makes every tolerance relative."""
+
+    low: jax.Array  # Keeps enough.
+    high: jax.Array  # Loses too much.
+    trial: jax.Array
+    last_trial: jax.Array
+    last_error: jax.Array
+    num_trials: jax.Array
+    found: jax.Array
+
+
+def largest_fraction(
+    increments: Increments, leg: Leg, log_weights: jax.Array, target_ess: ArrayLike
+) -> tuple[jax.Array, jax.Array]:
+    """Return how far along `leg` a step keeps `target_ess`, and whether no step does.
+
+    The measure is the conditional ESS, `(sum W g)**2 / sum(W g**2)` for weights W and
+    increments g, which is the plain ESS when the weights start equal. Its negative log, the
+    loss, is close to a power of the fraction, so secant steps on logs need few trials.
+    """
+    shares = jnp.exp(log_weights)
+
+    def usable(fraction: jax.Array) -> jax.Array:
+        gains = increments(fraction)  # The caller reports NaN and +inf.
+        return jnp.where((shares > 0) & (gains < jnp.inf), gains, -jnp.inf)
+
+    total = jnp.sum(shares)
+    smallest = leg.smallest_fraction()
+    floor = jnp.log(smallest)
+    # Particles of zero likelihood are lost in a step of any size. If that alone misses the
+    # target, the target applies to the survivors.
+    unavoidable = -jnp.log(jnp.sum(jnp.where(weights.is_live(usable(smallest)), shares, 0)) / total)
+    allowed = -jnp.log(jnp.asarray(target_ess, shares.dtype))
+    allowed = jnp.where(
+        unavoidable < allowed * (1 - _LOSS_TOLERANCE), allowed - unavoidable, allowed
+    )
+
+    def error_at(log_fraction: jax.Array) -> jax.Array:
+        gains = weights.relative(usable(jnp.exp(log_fraction)))
+        kept = jnp.sum(shares * gains) ** 2 / (jnp.sum(shares * gains**2) * total)
+        loss = jnp.where(kept > 0, -jnp.log(kept) - unavoidable, jnp.inf)
+        return jnp.log(jnp.maximum(loss, 0) / allowed)
+
+    def is_open(search: _Search) -> jax.Array:
+        return ~search.found & (search.high - search.low > _LOG_FRACTION_TOLERANCE)
+
+    def narrow(search: _Search) -> _Search:
+        trial, error = search.trial, error_at(search.trial)
+        found = (jnp.abs(error) < _LOSS_TOLERANCE) | ((trial == 0) & (error < 0))
+        keeps_enough = found | (error < 0)
+        low = jnp.where(keeps_enough, trial, search.low)
+        high = jnp.where(keeps_enough, search.high, trial)
+        power = (error - search.last_error) / (trial - search.last_trial)
+        secant = jnp.minimum(trial - error / jnp.where(jnp.isfinite(power), power, 1.5), 0)
+        trusted = (low < secant) & (secant < high) & (search.num_trials < _MAX_SECANT_STEPS)
+        following = jnp.where(trusted, secant, jnp.where(high > 0, 0, (low + high) / 2))
+        return _Search(low, high, following, trial, error, search.num_trials + 1, found)
+
+    # Temperatures tend to grow geometrically. The end, at 0, is yet to be tried.
+    doubling = leg.relative_start()
+    guess = jnp.where(doubling > 0, jnp.minimum(jnp.log(doubling), 0), 0)
+    one, nan = jnp.ones_like(floor), jnp.full_like(floor, jnp.nan)
+    nobody_survives = jnp.isinf(unavoidable)
+    first = _Search(floor, one, guess, nan, nan, jnp.int32(0), nobody_survives)
+    last = jax.lax.while_loop(is_open, narrow, first)
+    return jnp.exp(last.low), ~last.found & (last.low == floor)

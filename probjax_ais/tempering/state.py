@@ -1,0 +1,110 @@
+"""The state and info of `smc` and `ais`."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
+from probjax_ais.core.status import Status
+from probjax_ais.moves.density import Evaluation
+from probjax_ais.population import weights
+from probjax_ais.population.particles import count, take
+
+
+class Cache(NamedTuple):
+    """What one kernel knows about the particles. `run` never lets it reach another."""
+
+    evaluation: Evaluation
+    anchor: PyTree
+
+
+class Ledger(NamedTuple):
+    """Bookkeeping that steps hand on."""
+
+    evidence_remainder: jax.Array  # What rounding has dropped from the log evidence.
+    has_resampled: jax.Array
+    idle_steps: jax.Array  # Steps in a row in which the move accepted nothing.
+    offender: PyTree  # The particle to blame for a failure.
+
+
+class SamplerState(NamedTuple):
+    """A weighted population of n particles at one temperature.
+
+    Attributes:
+        particles: A pytree whose leaves have shape (n, ...).
+        log_weights: Normalised, shape (n,).
+        temperature: Shape (), or (num_observations,) for data tempering.
+        log_evidence: The estimate of log Z at `temperature` over Z at the first, shape ().
+        status: A `Status` code, shape (). After a failure, steps change nothing.
+        nan_share: The share of weight that `on_nan="reject"` has set to zero, shape ().
+        num_nan_proposals: How many proposals the built-in moves have rejected for a density
+            of NaN or +inf, as a float of shape ().
+        ledger: Internal bookkeeping.
+        cache: Internal; None unless the state comes from `refresh`.
+    """
+
+    particles: PyTree
+    log_weights: jax.Array
+    temperature: jax.Array
+    log_evidence: jax.Array
+    status: jax.Array
+    nan_share: jax.Array
+    num_nan_proposals: jax.Array
+    ledger: Ledger
+    cache: Cache | None
+
+    @property
+    def log_evidence_stderr(self) -> jax.Array:
+        """The standard error of `log_evidence`, if the particles are independent runs.
+
+        NaN once they have been resampled: then use `summarize_replicates` on whole runs.
+        """
+        stderr = jnp.apply_along_axis(weights.log_mean_stderr, -1, self.log_weights)
+        return jnp.where(self.ledger.has_resampled, jnp.nan, stderr)
+
+
+def initial_state(particles: PyTree, temperature: Any) -> SamplerState:
+    """Return the state of equally weighted draws from the path at `temperature`."""
+    particles = jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), particles)  # Not weak.
+    zero = jnp.zeros((), float)
+    return SamplerState(
+        particles=particles,
+        log_weights=weights.uniform(count(particles)),
+        temperature=jnp.asarray(temperature, float),
+        log_evidence=zero,
+        status=jnp.int32(Status.OK),
+        nan_share=zero,
+        num_nan_proposals=zero,
+        ledger=Ledger(zero, jnp.array(False), jnp.int32(0), take(particles, jnp.int32(0))),
+        cache=None,
+    )
+
+
+@pytree_dataclass
+class SamplerInfo:
+    """What one step did. Read fields, the move's own too, as `info.name` or `info["name"]`.
+
+    Attributes:
+        ess: The effective sample size after reweighting, as a fraction of n, shape ().
+        resampled: Whether the step resampled, shape ().
+        ancestors: Each particle's parent in the previous state, int32 of shape (n,).
+        acceptance_rate: The mean over live particles and moves, shape (); NaN without moves.
+            For a move that reports none, the share of moves that changed the particle.
+        move: The move's own info, averaged likewise.
+    """
+
+    ess: jax.Array
+    resampled: jax.Array
+    ancestors: jax.Array
+    acceptance_rate: jax.Array
+    move: PyTree
+
+    def __getattr__(self, name: str) -> Any:
+        fields = fields_of(self.__dict__.get("move"))
+        if name not in fields:
+            raise AttributeError(f"Neither the sampler's info nor the move's has {name!r}.")
+        return fields[name]
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(self, name)
