@@ -23,6 +23,8 @@ class Packed:
     numbers: tuple[Any, ...]
     others: tuple[Hashable, ...] = static()
     structure: Any = static()
+    # Structures of unlike registered dataclasses can compare equal; their hashes differ.
+    fingerprint: int = static()
 
     def unpack(self) -> Any:
         """Rebuild the object around the numbers as they are now."""
@@ -41,7 +43,7 @@ def pack(value: Any) -> Packed:
     leaves, structure = jax.tree.flatten(value)
     numbers = tuple(leaf if _is_number(leaf) else None for leaf in leaves)
     others = tuple(None if _is_number(leaf) else _hashable(leaf) for leaf in leaves)
-    return Packed(numbers, others, structure)
+    return Packed(numbers, others, structure, hash(structure))
 
 
 def pack_function(name: str, function: Any) -> Packed:

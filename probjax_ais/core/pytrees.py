@@ -20,7 +20,23 @@ def static() -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree_dataclass(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass whose fields JAX traces, unless marked `static`."""
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))
+    kind: Any = dataclasses.dataclass(frozen=True)(cls)
+    fixed = [f.name for f in dataclasses.fields(kind) if f.metadata.get("static")]
+    traced = [f.name for f in dataclasses.fields(kind) if f.name not in fixed]
+
+    def flatten(node: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
+        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in traced]
+        return children, tuple(getattr(node, name) for name in fixed)
+
+    def unflatten(constants: tuple[Any, ...], children: Any) -> T:
+        node = object.__new__(cls)
+        vars(node).update(zip(fixed + traced, (*constants, *children), strict=True))
+        return node
+
+    # Not register_dataclass: it makes two classes with like fields compare equal, and jit
+    # then runs the program of one for the other.
+    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    return cls
 
 
 def select(condition: ArrayLike, if_true: T, if_false: T) -> T:

@@ -61,9 +61,10 @@ def population_diagnostics(
 def _diagnose(
     particles: PyTree, log_weights: jax.Array, ancestors: jax.Array | None
 ) -> PopulationDiagnostics:
+    relative = weights.relative(log_weights)
     return PopulationDiagnostics(
         ess=weights.ess(log_weights),
-        max_weight=jnp.exp(jnp.max(weights.normalise(log_weights)[0])),
+        max_weight=jnp.max(relative) / jnp.maximum(jnp.sum(relative), 1),
         num_distinct=_count_distinct(particles),
         num_ancestors=None if ancestors is None else _count_distinct(ancestors),
     )

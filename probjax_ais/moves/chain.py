@@ -12,7 +12,8 @@ from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import Status, first_failure
-from probjax_ais.moves.density import Density, Evaluation, LogDensity, PlainDensity
+from probjax_ais.moves.batch import Evaluation
+from probjax_ais.moves.density import Density, LogDensity, PlainDensity
 from probjax_ais.moves.metropolis import Landscape, MoveInfo, Points, Proposal, metropolis_step
 from probjax_ais.moves.params import Metric, MoveParams, make_params
 from probjax_ais.population.layout import Layout
@@ -120,7 +121,7 @@ class MetropolisChain:
 
 
 def _state_at(points: Points, landscape: Landscape) -> ChainState:
-    position = landscape.layout.from_vector(points.columns[:, 0])
+    position = _lower(landscape.layout.from_columns(points.columns))
     logdensity = landscape.density.combine(points.evaluation.values)[0]
     return ChainState(position, logdensity, points.evaluation)
 

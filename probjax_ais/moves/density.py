@@ -2,28 +2,18 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.population.layout import Layout
-from probjax_ais.population.particles import map_particles
+from probjax_ais.moves.batch import Batch, Evaluation, Term
 
 LogDensity: TypeAlias = Callable[[PyTree], ArrayLike]
-
-
-class Evaluation(NamedTuple):
-    """The value of each term, and its gradient if that was asked for.
-
-    For a population, values have shape (n,) and gradients (d, n).
-    """
-
-    values: tuple[jax.Array, ...]
-    gradients: tuple[PyTree, ...] = ()
 
 
 class Density(abc.ABC):
@@ -34,28 +24,22 @@ class Density(abc.ABC):
     def coefficients(self) -> tuple[ArrayLike, ...]:
         """The weight of each term."""
 
+    @property
     @abc.abstractmethod
-    def evaluate(self, position: PyTree, with_gradients: bool) -> Evaluation:
-        """Evaluate the terms at one position."""
+    def terms(self) -> tuple[Term, ...]:
+        """Functions from one position to a number."""
 
     def __call__(self, position: PyTree) -> jax.Array:
-        return self.combine(self.evaluate(position, with_gradients=False).values)
+        return self.combine(tuple(term(position) for term in self.terms))
+
+    def evaluate(self, batch: Batch) -> Evaluation:
+        """Evaluate each term at many positions."""
+        return functools.reduce(Evaluation.join, map(batch.evaluate, self.terms))
 
     def combine(self, terms: tuple[jax.Array, ...]) -> jax.Array:
         """Return the weighted sum of the terms' values, differences or gradients."""
         first, *rest = map(scale, self.coefficients, terms)
         return sum(rest, first)
-
-    def evaluate_columns(
-        self, columns: jax.Array, layout: Layout, with_gradients: bool, batch_size: int | None
-    ) -> Evaluation:
-        """Evaluate a population given as a (d, n) matrix."""
-
-        def evaluate_vector(vector: jax.Array) -> Evaluation:
-            values, gradients = self.evaluate(layout.from_vector(vector), with_gradients)
-            return Evaluation(values, tuple(map(layout.to_vector, gradients)))
-
-        return map_particles(evaluate_vector, columns, batch_size, axis=-1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,8 +52,9 @@ class PlainDensity(Density):
     def coefficients(self) -> tuple[ArrayLike, ...]:
         return (1.0,)
 
-    def evaluate(self, position: PyTree, with_gradients: bool) -> Evaluation:
-        return evaluate_term(scalar("The log density", self.logdensity), position, with_gradients)
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return (scalar("The log density", self.logdensity),)
 
 
 def scale(coefficient: ArrayLike, term: jax.Array) -> jax.Array:
@@ -78,19 +63,6 @@ def scale(coefficient: ArrayLike, term: jax.Array) -> jax.Array:
         return term
     coefficient = jnp.asarray(coefficient, term.dtype)
     return coefficient * jnp.where(coefficient == 0, 0, term)
-
-
-def evaluate_term(term: LogDensity, position: PyTree, with_gradients: bool) -> Evaluation:
-    """Evaluate a single term."""
-    if not with_gradients:
-        return Evaluation((jnp.asarray(term(position)),))
-    value, gradient = jax.value_and_grad(term)(position)
-    return Evaluation((value,), (gradient,))
-
-
-def concatenate(first: Evaluation, second: Evaluation) -> Evaluation:
-    """Return the terms of both evaluations."""
-    return Evaluation(first.values + second.values, first.gradients + second.gradients)
 
 
 def as_floats(name: str, value: object) -> jax.Array:
@@ -106,7 +78,7 @@ def as_floats(name: str, value: object) -> jax.Array:
     return array.astype(float)
 
 
-def scalar(name: str, logdensity: LogDensity) -> Callable[[PyTree], jax.Array]:
+def scalar(name: str, logdensity: LogDensity) -> Term:
     """Hold a user's function, called `name` in errors, to returning one number."""
 
     def checked(position: PyTree) -> jax.Array:

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree, fields_of
 from probjax_ais.moves.chain import MetropolisMove
-from probjax_ais.moves.density import Density, Evaluation
+from probjax_ais.moves.batch import Evaluation
+from probjax_ais.moves.density import Density
 from probjax_ais.moves.metropolis import Landscape, Points, metropolis_step
 from probjax_ais.moves.params import Metric
 from probjax_ais.population import particles as population
+from probjax_ais.population.fusion import sum_rows
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
 
@@ -31,13 +33,16 @@ class Ensemble(Protocol):
     def read(self, chains: PyTree) -> tuple[PyTree, Evaluation | None]:
         """Return the particles, and the density's terms there if the chains know them."""
 
+    def has_gradient(self, chains: PyTree) -> jax.Array:
+        """Return which chains are live, and have a finite gradient or need none."""
+
 
 class MetropolisEnsemble:
     """A built-in move: arithmetic on whole matrices, and only the density is batched."""
 
     def __init__(
         self,
-        key: jax.Array,
+        noise: Noise,
         move: MetropolisMove,
         density: Density,
         params: PyTree,
@@ -48,7 +53,7 @@ class MetropolisEnsemble:
     ) -> None:
         layout = Layout.of(particles)
         self._move, self._live = move, live
-        self._noise = Noise.of(key, len(live))
+        self._noise = noise
         self._metric = Metric.of(params, layout)
         self._landscape = Landscape(density, layout, move.needs_gradients, batch_size)
         columns = layout.to_columns(particles)
@@ -66,13 +71,19 @@ class MetropolisEnsemble:
     def read(self, chains: Points) -> tuple[PyTree, Evaluation | None]:
         return self._landscape.layout.from_columns(chains.columns), chains.evaluation
 
+    def has_gradient(self, chains: Points) -> jax.Array:
+        if not self._move.needs_gradients:
+            return self._live
+        gradients = self._landscape.density.combine(chains.evaluation.gradients)
+        return self._live & jnp.isfinite(sum_rows(gradients))
+
 
 class KernelEnsemble:
     """A user's move: its single-chain kernel, mapped over the particles."""
 
     def __init__(
         self,
-        key: jax.Array,
+        noise: Noise,
         move: Move,
         density: Density,
         params: PyTree,
@@ -83,12 +94,12 @@ class KernelEnsemble:
         self._kernel = kernel_of(move, density)
         self._params, self._particles, self._live = params, particles, live
         self._batch_size = batch_size
-        self._noise = Noise.of(key, len(live))
+        self._noise = noise
         # A kernel may fail or never return at a point of zero density, so a live particle
         # stands in for each dead one.
         positions = population.where(live, particles, population.take(particles, jnp.argmax(live)))
         self.start = population.map_particles(
-            lambda pair: self._kernel.init(*pair), (self._noise.keys(), positions), batch_size
+            lambda pair: self._kernel.init(*pair), (noise.keys(0), positions), batch_size
         )
         if not hasattr(self.start, "position"):
             raise TypeError(
@@ -106,11 +117,14 @@ class KernelEnsemble:
                 rate = jnp.any(jnp.stack(jax.tree.leaves(changes)))
             return new, (jnp.mean(jnp.asarray(rate, float)), info)
 
-        keys = self._noise.skip(index + 1).keys()
+        keys = self._noise.keys(index + 1)
         return population.map_particles(step, (keys, chains), self._batch_size)
 
     def read(self, chains: PyTree) -> tuple[PyTree, Evaluation | None]:
         return population.where(self._live, chains.position, self._particles), None
+
+    def has_gradient(self, chains: PyTree) -> jax.Array:
+        return self._live
 
 
 def kernel_of(move: Move, density: Density) -> Any:

@@ -3,13 +3,13 @@
 from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 
 from probjax_ais.core.checks import check_count
 from probjax_ais.core.pytrees import pytree_dataclass, static
 from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.metropolis import Landscape, Points
 from probjax_ais.moves.params import Metric
+from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.population.noise import Noise
 
 
@@ -24,6 +24,7 @@ def hmc(num_integration_steps: int = 8, *, dense: bool = False) -> MetropolisMov
         dense: Whether the metric is a (d, d) matrix rather than a (d,) diagonal.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> chain = hmc(num_integration_steps=4)(lambda x: -0.5 * jnp.sum(x**2))
         >>> key = jax.random.key(0)
         >>> state = chain.init(key, jnp.zeros(3))
@@ -60,7 +61,7 @@ class Hamiltonian(MetropolisMove):
     def propose(
         self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
     ) -> tuple[Points, jax.Array | float]:
-        stretch = 0.5 + noise.uniform(landscape.layout.dtype)
+        stretch = materialise(0.5 + noise.uniform(landscape.layout.dtype))
         return _leapfrog(
             noise.skip(1), current, metric, landscape, stretch, self.num_integration_steps
         )
@@ -96,16 +97,16 @@ def _leapfrog(
         return momenta + share * stretch * metric.whiten(landscape.force(points))
 
     def drift(columns: jax.Array, momenta: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return columns + stretch * metric.displace(momenta), momenta
+        return materialise(columns + stretch * metric.displace(momenta)), momenta
 
     def kick_and_drift(_: int, phase: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         columns, momenta = phase
         return drift(columns, kick(momenta, landscape.visit(columns), 1.0))
 
-    first_momenta = noise.normal(landscape.layout.size, landscape.layout.dtype)
+    first_momenta = materialise(noise.normal(landscape.layout.size, landscape.layout.dtype))
     phase = drift(start.columns, kick(first_momenta, start, 0.5))
     if num_steps > 1:
         phase = jax.lax.fori_loop(0, num_steps - 1, kick_and_drift, phase)
     end = landscape.visit(phase[0])
     last_momenta = kick(phase[1], end, 0.5)
-    return end, 0.5 * jnp.sum(first_momenta**2 - last_momenta**2, axis=0)
+    return end, 0.5 * sum_rows(first_momenta**2 - last_momenta**2)

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import select
-from probjax_ais.moves.density import Density, Evaluation
+from probjax_ais.moves.batch import Columns, Evaluation
+from probjax_ais.moves.density import Density
 from probjax_ais.moves.params import Metric
+from probjax_ais.population.fusion import materialise
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
 
@@ -44,10 +46,8 @@ class Landscape:
 
     def visit(self, columns: jax.Array) -> Points:
         """Evaluate the density. Compilation drops whatever a caller does not use."""
-        evaluation = self.density.evaluate_columns(
-            columns, self.layout, self.with_gradients, self.batch_size
-        )
-        return Points(columns, evaluation)
+        batch = Columns(columns, self.layout, self.with_gradients, self.batch_size)
+        return Points(columns, self.density.evaluate(batch))
 
     def force(self, points: Points) -> jax.Array:
         """Return the gradient, with zero in place of entries that are not finite.
@@ -90,6 +90,6 @@ def metropolis_step(
     change = landscape.density.combine(tuple(changes))
     log_ratio = change + log_correction
     probability = jnp.where(live & (log_ratio < jnp.inf), jnp.exp(jnp.minimum(log_ratio, 0)), 0)
-    accepted = noise.uniform(probability.dtype) <= probability
+    accepted = materialise(noise.uniform(probability.dtype) <= probability)
     invalid = ~(change < jnp.inf)
     return select(accepted, proposed, current), MoveInfo(probability, invalid.astype(float))

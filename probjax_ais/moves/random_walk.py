@@ -8,6 +8,7 @@ from probjax_ais.core.pytrees import pytree_dataclass, static
 from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.metropolis import Landscape, Points
 from probjax_ais.moves.params import Metric
+from probjax_ais.population.fusion import materialise
 from probjax_ais.population.noise import Noise
 
 
@@ -43,4 +44,4 @@ class RandomWalk(MetropolisMove):
         self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
     ) -> tuple[Points, jax.Array | float]:
         draws = noise.normal(landscape.layout.size, landscape.layout.dtype)
-        return landscape.visit(current.columns + metric.displace(draws)), 0.0
+        return landscape.visit(materialise(current.columns + metric.displace(draws))), 0.0

@@ -13,10 +13,9 @@ from probjax_ais.core.pytrees import PyTree
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Converts a particle to and from a vector, in the order of `jax.tree.leaves`.
+    """Converts populations to and from (size, n) matrices, in the order of `jax.tree.leaves`.
 
-    Populations become (size, n) matrices: with the particle axis last, arithmetic
-    vectorises however few coordinates a particle has.
+    With the particle axis last, arithmetic vectorises however few the coordinates.
     """
 
     structure: Any
@@ -42,24 +41,30 @@ class Layout:
 
     @property
     def dtype(self) -> Any:
-        """The dtype of vectors: the widest of the leaves', and at least float32."""
+        """The dtype of the matrix: the widest of the leaves', and at least float32."""
         return jnp.result_type(jnp.float32, *(leaf.dtype for leaf in self.leaves))
 
-    def to_vector(self, particle: PyTree) -> jax.Array:
-        """Return one particle as a vector of shape (size,)."""
-        return jnp.concatenate([x.ravel().astype(self.dtype) for x in jax.tree.leaves(particle)])
+    def stack(self, tree: PyTree) -> jax.Array:
+        """Return a population whose leaves have the particle axis last as a (size, n) matrix."""
+        leaves = jax.tree.leaves(tree)
+        return jnp.concatenate([x.reshape(-1, x.shape[-1]).astype(self.dtype) for x in leaves])
 
-    def from_vector(self, vector: jax.Array) -> PyTree:
-        """Undo `to_vector`."""
+    def unstack(self, columns: jax.Array) -> PyTree:
+        """Undo `stack`."""
         ends = itertools.accumulate(math.prod(leaf.shape) for leaf in self.leaves[:-1])
-        pieces = zip(jnp.split(vector, list(ends)), self.leaves, strict=True)
-        leaves = [piece.reshape(leaf.shape).astype(leaf.dtype) for piece, leaf in pieces]
+        pieces = zip(jnp.split(columns, list(ends)), self.leaves, strict=True)
+        size = columns.shape[1]
+        leaves = [piece.reshape(*leaf.shape, size).astype(leaf.dtype) for piece, leaf in pieces]
         return jax.tree.unflatten(self.structure, leaves)
 
     def to_columns(self, particles: PyTree) -> jax.Array:
         """Return a population as a matrix of shape (size, n)."""
-        return jax.vmap(self.to_vector, out_axes=1)(particles)
+        return self.stack(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), particles))
 
     def from_columns(self, columns: jax.Array) -> PyTree:
         """Undo `to_columns`."""
-        return jax.vmap(self.from_vector, in_axes=1)(columns)
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), self.unstack(columns))
+
+    def to_column(self, particle: PyTree) -> jax.Array:
+        """Return one particle as a matrix of shape (size, 1)."""
+        return self.stack(jax.tree.map(lambda leaf: leaf[..., None], particle))

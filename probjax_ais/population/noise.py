@@ -1,67 +1,90 @@
 """Random numbers for a whole population, addressed by row and particle.
 
-This is the Threefry-2x32 cipher behind JAX's default keys (Salmon et al., 2011). On a CPU
-`jax.random` runs its rounds as a loop over whole arrays; written out, they fuse with the
-arithmetic that uses them, and a counter takes the place of every key split.
+On a cheap model, `jax.random` costs more than all the rest of a move. So a JAX key, which
+changes in every step, is hashed into a 64-bit seed for each particle, and that seed with a
+row number into each draw. A particle's stream is only as long as one step needs.
+`benchmarks/noise.py` feeds these bits to a statistical test battery.
 """
 
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-_ROTATIONS = (13, 15, 26, 6, 17, 29, 16, 24)
-_KEY_PARITY = 0x1BD11BDA
+from probjax_ais.population.fusion import materialise
 
-
-@jax.jit
-def threefry(seed: jax.Array, left: jax.Array, right: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Encrypt pairs of uint32 counters with a uint32 seed of shape (2,)."""
-    words = (seed[0], seed[1], seed[0] ^ seed[1] ^ _KEY_PARITY)
-    left, right = left + words[0], right + words[1]
-    for index in range(20):
-        distance = _ROTATIONS[index % 8]
-        left = left + right
-        right = left ^ ((right << distance) | (right >> (32 - distance)))
-        if index % 4 == 3:
-            block = index // 4 + 1
-            left, right = left + words[block % 3], right + (words[(block + 1) % 3] + block)
-    return left, right
+_GOLDEN_RATIO = np.uint32(0x9E3779B9)
+# The normal quantile of (1 + x) / 2 is x times this ratio of polynomials in -log(1 - x**2) / 8,
+# to a relative error of 5e-8 for every float32 x.
+_NUMERATOR = (1.13383643, 3.74153342, 5.62924561, 5.39562194, 3.4681426, 1.25331419)
+_DENOMINATOR = (0.0426470134, 0.73885251, 0.962796285, 2.0618108, 0.672787287, 1.0)
 
 
 class Noise(NamedTuple):
     """An endless table of independent random numbers with a column for each particle."""
 
-    seed: jax.Array
+    seeds: tuple[jax.Array, jax.Array]
     first_row: jax.Array
-    num_particles: int
 
     @classmethod
     def of(cls, key: jax.Array, num_particles: int) -> "Noise":
         """Return the table that belongs to `key`."""
-        return cls(jax.random.bits(key, (2,), jnp.uint32), jnp.uint32(0), num_particles)
+        words = jax.random.key_data(key)
+        if words.shape != (2,):
+            words = jax.random.bits(key, (2,), jnp.uint32)
+        even = 2 * jnp.arange(num_particles, dtype=jnp.uint32)
+        first, second = (_hash(counters, words[0], words[1]) for counters in (even, even + 1))
+        return cls((materialise(first), materialise(second)), jnp.uint32(0))
 
     def skip(self, num_rows: int | jax.Array) -> "Noise":
         """Return the table without its first rows."""
         return self._replace(first_row=self.first_row + jnp.asarray(num_rows, jnp.uint32))
 
+    def bits(self, num_rows: int) -> jax.Array:
+        """Return the first rows as uint32, shape (num_rows, n)."""
+        rows = self.first_row + jnp.arange(num_rows, dtype=jnp.uint32)
+        return _hash(rows[:, None], self.seeds[0][None], self.seeds[1][None])
+
     def normal(self, num_rows: int, dtype: Any) -> jax.Array:
         """Return the first rows as standard normal draws, shape (num_rows, n)."""
-        rows = self.first_row + jnp.arange(num_rows, dtype=jnp.uint32)[:, None]
-        return 2**0.5 * jax.lax.erf_inv(_centred(self._bits(rows)[0], dtype))
+        return to_normal(_centred(self.bits(num_rows), dtype))
 
     def uniform(self, dtype: Any) -> jax.Array:
         """Return the first row as uniform draws from (0, 1], shape (n,)."""
-        return 0.5 + 0.5 * _centred(self._bits(self.first_row)[0], dtype)
+        return 0.5 + 0.5 * _centred(self.bits(1)[0], dtype)
 
-    def keys(self) -> jax.Array:
-        """Return the first row as random keys, shape (n,)."""
-        words = jnp.stack(self._bits(self.first_row), axis=-1)
-        return jax.random.wrap_key_data(words, impl="threefry2x32")
+    def keys(self, index: int | jax.Array) -> jax.Array:
+        """Return pair of rows number `index` as random keys, shape (n,)."""
+        return jax.random.wrap_key_data(self.skip(2 * index).bits(2).T, impl="threefry2x32")
 
-    def _bits(self, rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-        columns = jnp.arange(self.num_particles, dtype=jnp.uint32)
-        return threefry(self.seed, *jnp.broadcast_arrays(rows, columns))
+
+def to_normal(x: jax.Array) -> jax.Array:
+    """Turn uniform draws from (-1, 1) into standard normal ones."""
+    if x.dtype != jnp.float32:
+        return 2**0.5 * jax.lax.erf_inv(x)
+    tail = -0.125 * jnp.log((1 - x) * (1 + x))
+    return x * _polynomial(_NUMERATOR, tail) / _polynomial(_DENOMINATOR, tail)
+
+
+def _polynomial(coefficients: tuple[float, ...], x: jax.Array) -> jax.Array:
+    value = coefficients[0] * x + coefficients[1]
+    for coefficient in coefficients[2:]:
+        value = value * x + coefficient
+    return value
+
+
+def _hash(counters: jax.Array, first_word: jax.Array, second_word: jax.Array) -> jax.Array:
+    """Permute the 32-bit counters, in a way that the two words choose."""
+    return _mix(_mix(counters * _GOLDEN_RATIO + first_word) ^ second_word)
+
+
+@jax.jit
+def _mix(bits: jax.Array) -> jax.Array:
+    """Spread every bit over all the others, by the finaliser of Appleby's MurmurHash3."""
+    bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
+    bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
+    return bits ^ (bits >> 16)
 
 
 def _centred(bits: jax.Array, dtype: Any) -> jax.Array:

@@ -29,18 +29,21 @@ def relative(log_weights: jax.Array) -> jax.Array:
     return jnp.exp(log_weights - peak(log_weights))
 
 
-def normalise(log_weights: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Return log weights that sum to 1, or stay all zero, and the log of their old sum."""
-    shift = peak(log_weights)
-    log_sum = jnp.log(jnp.sum(relative(log_weights)))
-    # Subtracting in two steps keeps a large peak from rounding the sum away.
-    return (log_weights - shift) - jnp.where(is_live(log_sum), log_sum, 0), shift + log_sum
+def sums(*arrays: jax.Array) -> tuple[jax.Array, ...]:
+    """Sum several arrays of shape (n,), in one pass."""
+    return tuple(jnp.sum(jnp.stack(arrays), axis=1))
 
 
 def ess(log_weights: jax.Array) -> jax.Array:
     """Return the effective sample size as a fraction of n; 0 if all weights are zero."""
     weights = relative(log_weights)
-    return jnp.sum(weights) ** 2 / (len(weights) * jnp.maximum(jnp.sum(weights**2), 1))
+    total, squares = sums(weights, weights**2)
+    return ess_from_sums(total, squares, len(weights))
+
+
+def ess_from_sums(total: jax.Array, squares: jax.Array, size: int) -> jax.Array:
+    """Return `ess`, given the sum of the `relative` weights and that of their squares."""
+    return total**2 / (size * jnp.maximum(squares, 1))
 
 
 def log_mean_stderr(log_weights: jax.Array) -> jax.Array:

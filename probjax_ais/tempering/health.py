@@ -3,7 +3,8 @@
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.moves.density import Evaluation, scale
+from probjax_ais.moves.batch import Evaluation
+from probjax_ais.moves.density import scale
 from probjax_ais.population import weights
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Target
@@ -27,14 +28,6 @@ def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Arr
     """Whether the last `min_steps` or more steps were idle, beyond what chance explains."""
     steps = state.ledger.idle_steps
     return (steps >= min_steps) & (steps * num_proposals(state, mutation) >= _MIN_IDLE_PROPOSALS)
-
-
-def has_no_gradient(state: SamplerState, target: Target, evaluation: Evaluation) -> jax.Array:
-    """Whether there are gradients, and no live particle has a finite one."""
-    if not evaluation.gradients:
-        return jnp.array(False)
-    finite = jnp.isfinite(jnp.sum(target.combine(evaluation.gradients), axis=0))
-    return ~jnp.any(weights.is_live(state.log_weights) & finite)
 
 
 def has_lost_precision(state: SamplerState, target: Target, evaluation: Evaluation) -> jax.Array:

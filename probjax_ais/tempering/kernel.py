@@ -10,9 +10,10 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_values
 from probjax_ais.core.contract import Adaptor
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.core.trace import blank
+from probjax_ais.moves.batch import Rows
 from probjax_ais.moves.ensemble import kernel_of
 from probjax_ais.population import weights
 from probjax_ais.population.layout import Layout
@@ -22,12 +23,11 @@ from probjax_ais.tempering.leg import Leg
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Path, Target
 from probjax_ais.tempering.rejuvenation import rejuvenate
-from probjax_ais.tempering.reweighting import reweight
+from probjax_ais.tempering.reweighting import Reweighted, reweight
 from probjax_ais.tempering.search import largest_fraction
 from probjax_ais.tempering.selection import Selection
 from probjax_ais.tempering.state import Cache, SamplerInfo, SamplerState, initial_state
 
-Transition = Callable[[SamplerState], tuple[SamplerState, SamplerInfo]]
 
 
 @pytree_dataclass
@@ -158,29 +158,36 @@ class Sampler:
     def _step(
         self, key: jax.Array, state: SamplerState, params: PyTree, temperature: Any
     ) -> tuple[SamplerState, SamplerInfo]:
-        def resample_and_move(state: SamplerState) -> tuple[SamplerState, SamplerInfo]:
-            return rejuvenate(
-                key, state, params, *self._locate(state), self.selection, self.mutation
-            )
-
-        def advance(state: SamplerState) -> tuple[SamplerState, SamplerInfo]:
-            reweighted = self._reweight(state._replace(cache=self._locate(state)[1]), temperature)
-            new, info = _only_if(reweighted.status == Status.OK, resample_and_move, reweighted)
-            return new._replace(cache=None) if state.cache is None else new, info
-
         done = self.is_done(state)
-        healthy = state.status == Status.OK
-        return _only_if(healthy if done is None else healthy & ~done, advance, state)
+        running = (state.status == Status.OK) & (True if done is None else ~done)
+        if state.cache is None:
 
-    def _reweight(self, state: SamplerState, temperature: Any) -> SamplerState:
+            def step_afresh() -> tuple[SamplerState, SamplerInfo]:
+                cached = state._replace(cache=self._new_cache(state))
+                new, info = self._step(key, cached, params, temperature)
+                return new._replace(cache=None), info
+
+            return _only_if(running, step_afresh, lambda: state)
+
+        new, ess, blame = self._reweight(state, temperature)
+
+        def resample_and_move() -> tuple[SamplerState, SamplerInfo]:
+            return rejuvenate(key, new, ess, params, *self._locate(new), self.selection, self.mutation)
+
+        def halt() -> SamplerState:
+            return _halt(state, new, blame, running)
+
+        return _only_if(running & (new.status == Status.OK), resample_and_move, halt)
+
+    def _reweight(self, state: SamplerState, temperature: Any) -> Reweighted:
         target, cache = self._locate(state)
         if self.target_ess is None:
             end = _like(state, "temperature", temperature)
         else:
             end = _like(state, "final_temperature", self.final_temperature)
         leg = Leg(state.temperature, end)
-        batch_size = self.mutation.batch_size
-        increments = target.increments(leg, state.particles, cache.evaluation, batch_size)
+        rows = Rows(state.particles, self.mutation.batch_size)
+        increments = target.increments(leg, rows, cache.evaluation)
         fraction, stalled = jnp.ones((), float), jnp.array(False)
         if self.target_ess is not None:
             fraction, stalled = largest_fraction(
@@ -192,7 +199,7 @@ class Sampler:
         )
 
     def _new_cache(self, state: SamplerState) -> Cache:
-        anchor = self.path.find_anchor(state.particles, self.mutation.batch_size)
+        anchor = self.path.find_anchor(Rows(state.particles, self.mutation.batch_size))
         target = self.path.at(state.temperature, anchor)
         return Cache(self.mutation.evaluate(target, state.particles), anchor)
 
@@ -213,14 +220,31 @@ def _like(state: SamplerState, name: str, temperature: Any) -> jax.Array:
     return jnp.broadcast_to(array, shape)
 
 
-def _only_if(
-    condition: jax.Array, transition: Transition, state: SamplerState
-) -> tuple[SamplerState, SamplerInfo]:
-    """Make the transition, or else do no work and say so in the info."""
-    compiled = jax.jit(transition)  # Traced once, for the shape of the info and for the branch.
-    no_info = blank(compiled.eval_shape(state)[1])
+def _halt(
+    old: SamplerState, new: SamplerState, blame: jax.Array, running: jax.Array
+) -> SamplerState:
+    """Keep the last good population. An estimate of Z = 0 is good, though it ends the run."""
+    offender = select(running, take(old.particles, jnp.argmax(blame)), old.ledger.offender)
+    stopped = old._replace(
+        status=jnp.where(running, new.status, old.status),
+        ledger=old.ledger._replace(offender=offender),
+    )
+    is_zero = running & (new.status == Status.ZERO_WEIGHTS)
+    # Leaves that reweighting did not touch need no pass through memory.
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(is_zero, a, b), new, stopped)
 
-    def idle(state: SamplerState) -> tuple[SamplerState, SamplerInfo]:
+
+def _only_if(
+    condition: jax.Array,
+    step: Callable[[], tuple[SamplerState, SamplerInfo]],
+    otherwise: Callable[[], SamplerState],
+) -> tuple[SamplerState, SamplerInfo]:
+    """Take the step, or else do no work and say so in the info."""
+    compiled = jax.jit(step)  # Traced once, for the shape of the info and for the branch.
+    no_info = blank(compiled.eval_shape()[1])
+
+    def idle() -> tuple[SamplerState, SamplerInfo]:
+        state = otherwise()
         return state, SamplerInfo(
             ess=weights.ess(state.log_weights),
             resampled=jnp.array(False),
@@ -229,4 +253,4 @@ def _only_if(
             move=no_info.move,
         )
 
-    return jax.lax.cond(condition, compiled, idle, state)
+    return jax.lax.cond(condition, compiled, idle)

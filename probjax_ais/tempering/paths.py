@@ -11,16 +11,8 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.moves.density import (
-    Density,
-    Evaluation,
-    LogDensity,
-    concatenate,
-    evaluate_term,
-    scalar,
-    scale,
-)
-from probjax_ais.population.particles import map_particles
+from probjax_ais.moves.batch import Evaluation, Rows, Term
+from probjax_ais.moves.density import Density, LogDensity, scalar, scale
 from probjax_ais.tempering.leg import Leg
 
 # Maps a fraction of a leg to each particle's gain in log density, shape (n,).
@@ -53,7 +45,7 @@ class Target(Density):
 
     @abc.abstractmethod
     def increments(
-        self, leg: Leg, particles: PyTree, known: Evaluation, batch_size: int | None
+        self, leg: Leg, rows: Rows, known: Evaluation
     ) -> Increments:
         """Prepare to reweight along `leg`, from this temperature, where terms are `known`."""
 
@@ -70,7 +62,7 @@ class Path(abc.ABC):
     def at(self, temperature: jax.Array, anchor: PyTree) -> Target:
         """Return the density at one temperature. `anchor` comes from `find_anchor`."""
 
-    def find_anchor(self, particles: PyTree, batch_size: int | None) -> PyTree:
+    def find_anchor(self, rows: Rows) -> PyTree:
         """Return a point at which the model may safely be evaluated, if one is needed."""
         return None
 
@@ -121,14 +113,12 @@ class _GeometricTarget(Target):
     def coefficients(self) -> tuple[ArrayLike, ...]:
         return 1 - self.temperature, self.temperature
 
-    def evaluate(self, position: PyTree, with_gradients: bool) -> Evaluation:
-        return concatenate(
-            evaluate_term(scalar("logbase", self.path.logbase), position, with_gradients),
-            evaluate_term(scalar("logtarget", self.path.logtarget), position, with_gradients),
-        )
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return scalar("logbase", self.path.logbase), scalar("logtarget", self.path.logtarget)
 
     def increments(
-        self, leg: Leg, particles: PyTree, known: Evaluation, batch_size: int | None
+        self, leg: Leg, rows: Rows, known: Evaluation
     ) -> Increments:
         logbase, logtarget = known.values
         return lambda fraction: scale(leg.at(fraction) - leg.start, logtarget - logbase)
@@ -152,15 +142,15 @@ class _FunctionTarget(Target):
     def coefficients(self) -> tuple[ArrayLike, ...]:
         return (1.0,)
 
-    def evaluate(self, position: PyTree, with_gradients: bool) -> Evaluation:
-        term = scalar("path", lambda x: self.path.function(x, self.temperature))
-        return evaluate_term(term, position, with_gradients)
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return (scalar("path", lambda x: self.path.function(x, self.temperature)),)
 
     def increments(
-        self, leg: Leg, particles: PyTree, known: Evaluation, batch_size: int | None
+        self, leg: Leg, rows: Rows, known: Evaluation
     ) -> Increments:
         def gain(fraction: jax.Array) -> jax.Array:
             ahead = self.path.at(leg.at(fraction), None)
-            return map_particles(ahead, particles, batch_size) - known.values[0]
+            return ahead.evaluate(rows).values[0] - known.values[0]
 
         return gain

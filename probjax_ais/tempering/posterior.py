@@ -1,7 +1,8 @@
 """The path from prior to posterior, by one temperature or by one for each observation."""
 
 import dataclasses
-from typing import ClassVar
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -9,18 +10,12 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.packing import Packed
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select
-from probjax_ais.moves.density import (
-    Evaluation,
-    LogDensity,
-    as_floats,
-    concatenate,
-    evaluate_term,
-    scalar,
-    scale,
-)
-from probjax_ais.population.particles import map_particles, take
+from probjax_ais.moves.batch import Batch, Evaluation, Rows, Term
+from probjax_ais.moves.density import LogDensity, as_floats, scalar, scale
+from probjax_ais.population.particles import take
 from probjax_ais.tempering.leg import Leg
 from probjax_ais.tempering.paths import Increments, Path, Target
+from probjax_ais.tempering.support import has_full_support
 
 
 @pytree_dataclass
@@ -34,9 +29,9 @@ class PosteriorPath(Path):
         kind = _DataTarget if temperature.ndim else _PowerTarget
         return kind(temperature, self, anchor)
 
-    def find_anchor(self, particles: PyTree, batch_size: int | None) -> PyTree:
-        logpriors = map_particles(scalar("logprior", self.logprior), particles, batch_size)
-        return take(particles, jnp.argmax(jnp.isfinite(logpriors)))
+    def find_anchor(self, rows: Rows) -> PyTree:
+        (logpriors,) = rows.evaluate(scalar("logprior", self.logprior)).values
+        return take(rows.particles, jnp.argmax(jnp.isfinite(logpriors)))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,36 +42,36 @@ class _PosteriorTarget(Target):
     anchor: PyTree
 
     @property
-    def logprior(self) -> LogDensity:
+    def logprior(self) -> Term:
         return scalar("logprior", self.path.logprior)
 
     @property
     def loglikelihood(self) -> LogDensity:
         def guarded(position: PyTree) -> jax.Array:
             inside = jnp.isfinite(self.logprior(position))
-            return jnp.where(inside, self._terms(select(inside, position, self.anchor)), -jnp.inf)
+            return jnp.where(inside, self._unguarded(select(inside, position, self.anchor)), -jnp.inf)
 
         return guarded
 
     def __call__(self, position: PyTree) -> jax.Array:
         # Choosing the input keeps an unused likelihood's NaN out of a user's jax.grad too.
-        logprior = jnp.asarray(self.logprior(position))
+        logprior = self.logprior(position)
         used = jnp.isfinite(logprior) & jnp.any(self.temperature != 0)
-        terms = self._terms(select(used, position, self.anchor))
-        return logprior + jnp.where(used, jnp.sum(scale(self.temperature, terms)), 0)
+        term = self.terms[1](select(used, position, self.anchor))
+        return self.combine((logprior, jnp.where(used, term, 0)))
 
-    def evaluate(self, position: PyTree, with_gradients: bool) -> Evaluation:
-        prior = evaluate_term(self.logprior, position, with_gradients)
+    def evaluate(self, batch: Batch) -> Evaluation:
+        prior = batch.evaluate(self.logprior)
+        if has_full_support(self.logprior, self.anchor):
+            return prior.join(self._evaluate_likelihood(batch.made_finite(self.anchor)))
         inside = jnp.isfinite(prior.values[0])
-        likelihood = self._evaluate_likelihood(
-            select(inside, position, self.anchor), with_gradients
-        )
-        return concatenate(prior, jax.tree.map(lambda x: jnp.where(inside, x, 0), likelihood))
+        likelihood = self._evaluate_likelihood(batch.where(inside, self.anchor))
+        return prior.join(jax.tree.map(lambda x: jnp.where(inside, x, 0), likelihood))
 
-    def _evaluate_likelihood(self, position: PyTree, with_gradients: bool) -> Evaluation:
-        return evaluate_term(self._terms, position, with_gradients)
+    def _evaluate_likelihood(self, batch: Batch) -> Evaluation:
+        return batch.evaluate(self.terms[1])
 
-    def _terms(self, position: PyTree) -> jax.Array:
+    def _unguarded(self, position: PyTree) -> jax.Array:
         """Return the log-likelihood, shaped like the temperature."""
         terms = as_floats("loglikelihood", self.path.loglikelihood(position))
         shape = self.temperature.shape
@@ -99,9 +94,11 @@ class _PowerTarget(_PosteriorTarget):
     def coefficients(self) -> tuple[ArrayLike, ...]:
         return 1.0, self.temperature
 
-    def increments(
-        self, leg: Leg, particles: PyTree, known: Evaluation, batch_size: int | None
-    ) -> Increments:
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.logprior, self._unguarded
+
+    def increments(self, leg: Leg, rows: Rows, known: Evaluation) -> Increments:
         return lambda fraction: scale(leg.at(fraction) - leg.start, known.values[1])
 
 
@@ -113,26 +110,33 @@ class _DataTarget(_PosteriorTarget):
     def coefficients(self) -> tuple[ArrayLike, ...]:
         return 1.0, 1.0
 
-    def increments(
-        self, leg: Leg, particles: PyTree, known: Evaluation, batch_size: int | None
-    ) -> Increments:
-        def gain(position: PyTree) -> jax.Array:
-            return jnp.sum(scale(leg.end - leg.start, jnp.asarray(self.loglikelihood(position))))
+    @property
+    def terms(self) -> tuple[Term, ...]:
+        return self.logprior, lambda x: jnp.sum(scale(self.temperature, self._unguarded(x)))
 
-        whole_leg = map_particles(gain, particles, batch_size)
+    def increments(self, leg: Leg, rows: Rows, known: Evaluation) -> Increments:
+        change = dataclasses.replace(self, temperature=leg.end - leg.start)
+        inside = rows.where(jnp.isfinite(known.values[0]), self.anchor)
+        (whole_leg,) = inside.evaluate(change.terms[1]).values
         return lambda fraction: fraction * whole_leg
 
-    def _evaluate_likelihood(self, position: PyTree, with_gradients: bool) -> Evaluation:
-        if not with_gradients:
-            return Evaluation((jnp.sum(scale(self.temperature, self._terms(position))),))
-        terms, pull_back = jax.vjp(self._terms, position)
-        # A missing observation leaves NaN among the values saved for the backward pass, and
-        # its temperature of zero times NaN would spoil the whole gradient.
-        pull_back = jax.tree.map(_made_finite, pull_back)
-        return Evaluation((jnp.sum(scale(self.temperature, terms)),), pull_back(self.temperature))
+    def _evaluate_likelihood(self, batch: Batch) -> Evaluation:
+        return batch.evaluate(self.terms[1], _differentiate_past_missing_data)
 
 
-def _made_finite(saved: PyTree) -> PyTree:
-    if isinstance(saved, ArrayLike) and jnp.issubdtype(jnp.result_type(saved), jnp.floating):
-        return jnp.nan_to_num(saved, nan=1.0)  # Safe both to multiply and to divide by.
-    return saved
+def _differentiate_past_missing_data(term: Term) -> Callable[[PyTree], tuple[jax.Array, PyTree]]:
+    """Like `jax.value_and_grad`, but NaN in a switched-off observation does no harm.
+
+    That NaN is among the values saved for the backward pass, where it meets a factor of
+    zero. With any finite number in its place, the product is the zero that was meant.
+    """
+
+    def made_finite(saved: Any) -> Any:
+        is_real = jnp.issubdtype(jnp.result_type(saved), jnp.floating)
+        return jnp.nan_to_num(saved, nan=1.0) if is_real else saved
+
+    def value_and_gradient(position: PyTree) -> tuple[jax.Array, PyTree]:
+        value, pull_back = jax.vjp(term, position)
+        return value, jax.tree.map(made_finite, pull_back)(jnp.ones_like(value))[0]
+
+    return value_and_gradient

@@ -18,6 +18,7 @@ from probjax_ais.tempering.state import Cache, SamplerInfo, SamplerState
 def rejuvenate(
     key: jax.Array,
     state: SamplerState,
+    ess: jax.Array,
     params: PyTree,
     target: Target,
     cache: Cache,
@@ -25,9 +26,7 @@ def rejuvenate(
     mutation: Mutation,
 ) -> tuple[SamplerState, SamplerInfo]:
     """Return the next population at the same temperature, and what happened on the way."""
-    selection_key, mutation_key = jax.random.split(key)
-    ess = weights.ess(state.log_weights)
-    selected = selection.apply(selection_key, state.log_weights, ess)
+    selected = selection.apply(key, state.log_weights, ess)
     starts, evaluation = state.particles, cache.evaluation
     ancestors = jnp.arange(len(state.log_weights), dtype=jnp.int32)
     if selected.parents is not None:
@@ -35,9 +34,10 @@ def rejuvenate(
         evaluation = take(evaluation, selected.parents, axis=-1)
         ancestors = jnp.repeat(selected.parents, mutation.chain_length)
 
-    moved = mutation.apply(mutation_key, target, params, starts, evaluation, selected.live)
+    # The moves hash the key, so their draws are unrelated to those of the resampling.
+    moved = mutation.apply(key, target, params, starts, evaluation, selected.live)
     info = SamplerInfo(ess, selected.resampled, ancestors, *moved.report)
-    evaluation = mutation.cacheable(target, moved)
+    evaluation = moved.evaluation
     new = state._replace(
         particles=moved.particles,
         log_weights=selected.log_weights,
@@ -50,7 +50,7 @@ def rejuvenate(
         )
     if isinstance(info.move, MoveInfo):
         new = _count_rejections(new, info.move, mutation)
-        no_gradient = health.has_no_gradient(new, target, moved.evaluation or evaluation)
+        no_gradient = ~jnp.any(moved.has_gradient)
         stuck = health.is_stuck(new, mutation, health.IDLE_STEPS_TO_STOP)
         failure = first_failure({Status.INVALID_GRADIENT: no_gradient, Status.STUCK: stuck})
         new = new._replace(status=or_else(new.status, failure))

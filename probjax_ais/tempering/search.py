@@ -42,12 +42,12 @@ def largest_fraction(
         gains = increments(fraction)  # The caller reports NaN and +inf.
         return jnp.where((shares > 0) & (gains < jnp.inf), gains, -jnp.inf)
 
-    total = jnp.sum(shares)
     smallest = leg.smallest_fraction()
     floor = jnp.log(smallest)
     # Particles of zero likelihood are lost in a step of any size. If that alone misses the
     # target, the target applies to the survivors.
-    unavoidable = -jnp.log(jnp.sum(jnp.where(weights.is_live(usable(smallest)), shares, 0)) / total)
+    total, surviving = weights.sums(shares, jnp.where(weights.is_live(usable(smallest)), shares, 0))
+    unavoidable = -jnp.log(surviving / total)
     allowed = -jnp.log(jnp.asarray(target_ess, shares.dtype))
     allowed = jnp.where(
         unavoidable < allowed * (1 - _LOSS_TOLERANCE), allowed - unavoidable, allowed
@@ -55,7 +55,8 @@ def largest_fraction(
 
     def error_at(log_fraction: jax.Array) -> jax.Array:
         gains = weights.relative(usable(jnp.exp(log_fraction)))
-        kept = jnp.sum(shares * gains) ** 2 / (jnp.sum(shares * gains**2) * total)
+        first, second = weights.sums(shares * gains, shares * gains**2)
+        kept = first**2 / (second * total)
         loss = jnp.where(kept > 0, -jnp.log(kept) - unavoidable, jnp.inf)
         return jnp.log(jnp.maximum(loss, 0) / allowed)
 

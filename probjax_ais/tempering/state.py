@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
 from probjax_ais.core.status import Status
-from probjax_ais.moves.density import Evaluation
+from probjax_ais.moves.batch import Evaluation
 from probjax_ais.population import weights
 from probjax_ais.population.particles import count, take
 

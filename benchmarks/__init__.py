@@ -1,0 +1,1 @@
+"""Timings and statistical studies. Run each as `python -m benchmarks.NAME`."""

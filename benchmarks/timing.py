@@ -1,0 +1,45 @@
+"""Measuring time and memory."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+
+def seconds(fn: Callable[..., Any], *args: Any) -> tuple[float, Any]:
+    """Return the wall time of one call, results computed, and the results."""
+    start = time.perf_counter()
+    output = jax.block_until_ready(fn(*args))
+    return time.perf_counter() - start, output
+
+
+def interleave(
+    calls: Sequence[Callable[[int], Any]], budget: float, min_rounds: int = 3, max_rounds: int = 51
+) -> tuple[np.ndarray, list[list[Any]]]:
+    """Time warm calls in turn, each given the round's number, for about `budget` seconds.
+
+    Returns seconds of shape (rounds, calls), and the results arranged likewise.
+    """
+    times: list[list[float]] = []
+    outputs = []
+    while len(times) < min_rounds or (len(times) < max_rounds and np.sum(times) < budget):
+        measured = [seconds(call, len(times)) for call in calls]
+        times.append([elapsed for elapsed, _ in measured])
+        outputs.append([output for _, output in measured])
+    return np.array(times), outputs
+
+
+def compile_cold(fn: Callable[..., Any], *args: Any) -> tuple[float, int]:
+    """Return the seconds to trace and compile from empty caches, and XLA's peak bytes."""
+    jax.clear_caches()
+    elapsed, compiled = seconds(lambda: jax.jit(fn).lower(*args).compile())
+    memory = compiled.memory_analysis()
+    parts = memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes
+    return elapsed, sum(parts)
+
+
+def geometric_mean(values: Sequence[float]) -> float:
+    """Return the geometric mean."""
+    return float(np.exp(np.mean(np.log(values))))
