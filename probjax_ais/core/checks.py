@@ -28,10 +28,10 @@ def check_values(
     """Refuse a known `value` unless `holds` everywhere. A traced one cannot be checked."""
     if is_traced(value):
         return
-    array = np.asarray(jax.device_get(value))
+    array = np.asarray(value)
     if array.dtype.kind in "OSU":
         raise TypeError(f"{name} must be numeric, but got {value!r}.")
-    if not np.all(holds(array)):
+    if not np.asarray(holds(array)).all():
         raise ValueError(f"{name} must be {requirement}, but got {array}.")
 
 

@@ -1,12 +1,15 @@
 """Pass any object to a jitted function: its numbers as input, the rest as program."""
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
 import jax
 import numpy as np
 
-from probjax_ais.core.pytrees import pytree_dataclass, static
+from probjax_ais.core.pytrees import static
+
+_NUMBERS = (float, int, np.ndarray, np.number, complex, jax.Array)
 
 
 class _Unhashable:
@@ -16,7 +19,8 @@ class _Unhashable:
         self.value = value
 
 
-@pytree_dataclass
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
 class Packed:
     """A pytree whose leaves are the numbers of another object. Calls reach that object."""
 
@@ -55,8 +59,7 @@ def pack_function(name: str, function: Any) -> Packed:
 
 def _is_number(leaf: Any) -> bool:
     # Python flags steer control flow, so they stay in the program.
-    numeric = isinstance(leaf, jax.Array | np.ndarray | np.number | int | float | complex)
-    return numeric and not isinstance(leaf, bool)
+    return isinstance(leaf, _NUMBERS) and not isinstance(leaf, bool)
 
 
 def _hashable(leaf: Any) -> Hashable:

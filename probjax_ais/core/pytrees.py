@@ -23,10 +23,15 @@ def pytree_dataclass(cls: type[T]) -> type[T]:
     kind: Any = dataclasses.dataclass(frozen=True)(cls)
     fixed = [f.name for f in dataclasses.fields(kind) if f.metadata.get("static")]
     traced = [f.name for f in dataclasses.fields(kind) if f.name not in fixed]
+    keys = [jax.tree_util.GetAttrKey(name) for name in traced]
 
-    def flatten(node: T) -> tuple[list[tuple[Any, Any]], tuple[Any, ...]]:
-        children = [(jax.tree_util.GetAttrKey(name), getattr(node, name)) for name in traced]
-        return children, tuple(getattr(node, name) for name in fixed)
+    def flatten(node: T) -> tuple[Any, tuple[Any, ...]]:
+        field = vars(node).__getitem__
+        return map(field, traced), tuple(map(field, fixed))
+
+    def flatten_with_keys(node: T) -> tuple[Any, tuple[Any, ...]]:
+        children, constants = flatten(node)
+        return zip(keys, children, strict=True), constants
 
     def unflatten(constants: tuple[Any, ...], children: Any) -> T:
         node = object.__new__(cls)
@@ -35,7 +40,7 @@ def pytree_dataclass(cls: type[T]) -> type[T]:
 
     # Not register_dataclass: it makes two classes with like fields compare equal, and jit
     # then runs the program of one for the other.
-    jax.tree_util.register_pytree_with_keys(cls, flatten, unflatten)
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
 
 

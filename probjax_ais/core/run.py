@@ -80,7 +80,7 @@ def run(
     result = drive(
         key, parts, state, params, num_steps, args, params_schedule, num_rows=num_rows, thin=thin
     )
-    if throw and not is_traced(result.status) and jax.device_get(result.status) != Status.OK:
+    if throw and not is_traced(result.status) and int(result.status) != Status.OK:
         explained = hasattr(kernel, "explain") and not is_traced(result.state)
         raise InferenceError(result, kernel.explain(result.state) if explained else "")
     return result

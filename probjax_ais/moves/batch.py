@@ -42,9 +42,9 @@ class Rows:
         """Put `substitute` in place of each particle not marked in `keep`."""
         return Rows(population.where(keep, self.particles, substitute), self.batch_size)
 
-    def made_finite(self, substitute: PyTree) -> "Rows":
-        """Put the coordinates of `substitute` in place of those that are not finite."""
-        return Rows(jax.tree.map(_finite_or, self.particles, substitute), self.batch_size)
+    def without_overflow(self, substitute: PyTree) -> "Rows":
+        """Return the particles as they are: only a gradient's trajectory overflows."""
+        return self
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,16 +72,15 @@ class Columns:
         """See `Rows.where`."""
         return self.at(jnp.where(keep[None], self.matrix, self.layout.to_column(substitute)))
 
-    def made_finite(self, substitute: PyTree) -> "Columns":
-        """See `Rows.made_finite`."""
-        return self.at(_finite_or(self.matrix, self.layout.to_column(substitute)))
+    def without_overflow(self, substitute: PyTree) -> "Columns":
+        """Put the coordinates of `substitute` where a trajectory has diverged to inf or NaN."""
+        if not self.with_gradients:
+            return self
+        finite = jnp.isfinite(self.matrix)
+        return self.at(jnp.where(finite, self.matrix, self.layout.to_column(substitute)))
 
 
 Batch: TypeAlias = Rows | Columns
-
-
-def _finite_or(values: jax.Array, substitute: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(values), values, jnp.broadcast_to(substitute, values.shape))
 
 
 def _map(fn: Callable[[PyTree], PyTree], tree: PyTree, batch_size: int | None, axis: int) -> PyTree:

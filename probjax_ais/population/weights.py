@@ -29,16 +29,10 @@ def relative(log_weights: jax.Array) -> jax.Array:
     return jnp.exp(log_weights - peak(log_weights))
 
 
-def sums(*arrays: jax.Array) -> tuple[jax.Array, ...]:
-    """Sum several arrays of shape (n,), in one pass."""
-    return tuple(jnp.sum(jnp.stack(arrays), axis=1))
-
-
 def ess(log_weights: jax.Array) -> jax.Array:
     """Return the effective sample size as a fraction of n; 0 if all weights are zero."""
     weights = relative(log_weights)
-    total, squares = sums(weights, weights**2)
-    return ess_from_sums(total, squares, len(weights))
+    return ess_from_sums(jnp.sum(weights), jnp.sum(weights**2), len(weights))
 
 
 def ess_from_sums(total: jax.Array, squares: jax.Array, size: int) -> jax.Array:

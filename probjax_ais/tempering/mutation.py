@@ -53,10 +53,10 @@ class Mutation:
 
     def evaluate(self, target: Target, particles: PyTree) -> Evaluation:
         """Evaluate what is worth carrying from one temperature to the next."""
-        if not self.is_built_in:
+        if not self._carries_gradients(target):
             return target.evaluate(Rows(particles, self.batch_size))
-        layout, carries = Layout.of(particles), self._carries_gradients(target)
-        return target.evaluate(Columns(layout.to_columns(particles), layout, carries, self.batch_size))
+        layout = Layout.of(particles)
+        return target.evaluate(Columns(layout.to_columns(particles), layout, True, self.batch_size))
 
     def apply(
         self,
@@ -85,7 +85,7 @@ class Mutation:
     def _carries_gradients(self, target: Target) -> bool:
         # Of all the states that waste-free chains keep, few start a chain again.
         worthwhile = target.has_fixed_terms and self.num_moves > 0 and not self.keep_all
-        return worthwhile and self.move.unpack().needs_gradients
+        return worthwhile and self.is_built_in and self.move.unpack().needs_gradients
 
     def _run_halves(
         self,
@@ -138,33 +138,23 @@ class Mutation:
                 return particles, evaluation
             return particles, Evaluation(evaluation.values)
 
-        def move_once(carry: tuple[PyTree, Report], index: jax.Array) -> Any:
-            chains, report = advance(carry[0], index)
-            totals = jax.tree.map(lambda total, x: total + x, carry[1], report)
-            return (chains, totals), read(chains) if self.keep_all else None
+        def move_once(index: jax.Array, carry: tuple[PyTree, Report, PyTree]) -> Any:
+            chains, totals, kept = carry
+            chains, report = advance(chains, index)
+            if self.keep_all:
+                kept = jax.tree.map(lambda all_, x: all_.at[:, index + 1].set(x), kept, read(chains))
+            return chains, jax.tree.map(jnp.add, totals, report), kept
 
-        indices = jnp.arange(self.num_moves, dtype=jnp.uint32)
-        _, shapes = advance.eval_shape(ensemble.start, jnp.uint32(0))
-        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.result_type(x.dtype, float)), shapes)
-        (chains, totals), later = jax.lax.scan(move_once, (ensemble.start, zeros), indices)
+        def spread(first: jax.Array) -> jax.Array:
+            # Each chain's states are neighbours, which keeps the population in family order.
+            return jnp.repeat(first[:, None], self.chain_length, axis=1)
+
+        _, shapes = advance.eval_shape(ensemble.start, 0)
+        totals = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.result_type(x.dtype, float)), shapes)
+        kept = jax.tree.map(spread, read(ensemble.start)) if self.keep_all else None
+        carry = ensemble.start, totals, kept
+        chains, totals, kept = jax.lax.fori_loop(0, self.num_moves, move_once, carry)
+        if self.keep_all:
+            kept = jax.tree.map(lambda states: jax.lax.collapse(states, 0, 2), kept)
         report = jax.tree.map(lambda total: total / self.num_moves, totals)
-        if not self.keep_all:
-            return Moved(*read(chains), report, ensemble.has_gradient(chains))
-        first_particles, first_evaluation = read(ensemble.start)
-        return Moved(
-            jax.tree.map(_chain_by_chain, first_particles, later[0]),
-            jax.tree.map(_columns_chain_by_chain, first_evaluation, later[1]),
-            report,
-            ensemble.has_gradient(chains),
-        )
-
-
-def _chain_by_chain(first: jax.Array, later: jax.Array) -> jax.Array:
-    """Merge (n, ...) and (moves, n, ...) so that each chain's states are neighbours."""
-    states = jnp.concatenate([first[:, None], jnp.swapaxes(later, 0, 1)], axis=1)
-    return jax.lax.collapse(states, 0, 2)
-
-
-def _columns_chain_by_chain(first: jax.Array, later: jax.Array) -> jax.Array:
-    """Like `_chain_by_chain`, for the particle axis last."""
-    return _chain_by_chain(first.T, jnp.moveaxis(later, -1, 1)).T
+        return Moved(*(kept or read(chains)), report, ensemble.has_gradient(chains))

@@ -63,7 +63,7 @@ class _PosteriorTarget(Target):
     def evaluate(self, batch: Batch) -> Evaluation:
         prior = batch.evaluate(self.logprior)
         if has_full_support(self.logprior, self.anchor):
-            return prior.join(self._evaluate_likelihood(batch.made_finite(self.anchor)))
+            return prior.join(self._evaluate_likelihood(batch.without_overflow(self.anchor)))
         inside = jnp.isfinite(prior.values[0])
         likelihood = self._evaluate_likelihood(batch.where(inside, self.anchor))
         return prior.join(jax.tree.map(lambda x: jnp.where(inside, x, 0), likelihood))

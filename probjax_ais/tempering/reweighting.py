@@ -51,15 +51,13 @@ def reweight(
     log_weights = (state.log_weights + math.log(size)) + increments
     peak = weights.peak(log_weights)
     relative, shares = jnp.exp(log_weights - peak), jnp.exp(state.log_weights)
-    total, squares, outside_share, nan_share = weights.sums(
-        relative, relative**2, jnp.where(outside, shares, 0), jnp.where(nan, shares, 0)
-    )
+    total = jnp.sum(relative)
 
     status = first_failure(
         {
             Status.INVALID_TEMPERATURE: ~jnp.all(jnp.isfinite(temperature)),
             Status.INVALID_DENSITY: jnp.isposinf(peak),
-            Status.OUTSIDE_SUPPORT: outside_share > _ROUNDED_OUT_SHARE,
+            Status.OUTSIDE_SUPPORT: jnp.sum(shares, where=outside) > _ROUNDED_OUT_SHARE,
             Status.STALLED: stalled,
             Status.ZERO_WEIGHTS: total == 0,
         }
@@ -74,9 +72,10 @@ def reweight(
         ledger=state.ledger._replace(evidence_remainder=remainder),
     )
     if reject_nan:
+        nan_share = jnp.sum(shares, where=nan)
         new = new._replace(nan_share=state.nan_share + (1 - state.nan_share) * nan_share)
     blame = jnp.where(outside, 1, 2 * jnp.isposinf(increments))
-    return Reweighted(new, weights.ess_from_sums(total, squares, size), blame)
+    return Reweighted(new, weights.ess_from_sums(total, jnp.sum(relative**2), size), blame)
 
 
 def _add(total: jax.Array, remainder: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:

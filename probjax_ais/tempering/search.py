@@ -46,7 +46,8 @@ def largest_fraction(
     floor = jnp.log(smallest)
     # Particles of zero likelihood are lost in a step of any size. If that alone misses the
     # target, the target applies to the survivors.
-    total, surviving = weights.sums(shares, jnp.where(weights.is_live(usable(smallest)), shares, 0))
+    total = jnp.sum(shares)
+    surviving = jnp.sum(shares, where=weights.is_live(usable(smallest)))
     unavoidable = -jnp.log(surviving / total)
     allowed = -jnp.log(jnp.asarray(target_ess, shares.dtype))
     allowed = jnp.where(
@@ -55,8 +56,7 @@ def largest_fraction(
 
     def error_at(log_fraction: jax.Array) -> jax.Array:
         gains = weights.relative(usable(jnp.exp(log_fraction)))
-        first, second = weights.sums(shares * gains, shares * gains**2)
-        kept = first**2 / (second * total)
+        kept = jnp.sum(shares * gains) ** 2 / (jnp.sum(shares * gains**2) * total)
         loss = jnp.where(kept > 0, -jnp.log(kept) - unavoidable, jnp.inf)
         return jnp.log(jnp.maximum(loss, 0) / allowed)
 
