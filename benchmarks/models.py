@@ -88,7 +88,9 @@ def logistic(num_rows: int = 768, size: int = 9) -> Model:
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(num_rows, size - 1))
     labels = inputs @ rng.normal(size=size - 1) / 2 > rng.logistic(size=num_rows)
-    return _with_normal_prior(np.ones(size), _logistic_likelihood(inputs, labels), 1.4 / num_rows**0.5)
+    return _with_normal_prior(
+        np.ones(size), _logistic_likelihood(inputs, labels), 1.4 / num_rows**0.5
+    )
 
 
 def sonar() -> Model:

@@ -51,7 +51,11 @@ def cases() -> Iterator[tuple[str, str, Work]]:
         modes = ["fixed", "adaptive", "waste-free"] + ["ais"] * with_ais
         for mode, move in itertools.product(modes, ["hmc", "mala", "rw"]):
             group = "AIS" if mode == "ais" else f"SMC, {'costly' if costly else 'cheap'}"
-            yield f"{name} {num_particles} {mode} {move}", group, Work(model, num_particles, move, mode)
+            yield (
+                f"{name} {num_particles} {mode} {move}",
+                group,
+                Work(model, num_particles, move, mode),
+            )
 
 
 def measure(name: str, group: str, work: Work, budget: float) -> Row:

@@ -84,4 +84,6 @@ Batch: TypeAlias = Rows | Columns
 
 
 def _map(fn: Callable[[PyTree], PyTree], tree: PyTree, batch_size: int | None, axis: int) -> PyTree:
-    return call_with_unrolled_sums(lambda x: population.map_particles(fn, x, batch_size, axis), tree)
+    return call_with_unrolled_sums(
+        lambda x: population.map_particles(fn, x, batch_size, axis), tree
+    )

@@ -1,5 +1,6 @@
 """Built-in continuous moves, and the single-chain kernels that they make."""
 
+import abc
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -25,10 +26,11 @@ class MetropolisMove(Proposal):
 
     needs_gradients: ClassVar[bool]
     target_acceptance: ClassVar[float]
-    # The default step size is scale * d**-exponent, which suits a standard normal target.
-    step_scale: ClassVar[float]
-    step_exponent: ClassVar[float]
     dense: bool
+
+    @abc.abstractmethod
+    def default_step_size(self, size: int) -> float:
+        """Return the step size that suits a standard normal target with `size` coordinates."""
 
     def __call__(self, target: LogDensity) -> "MetropolisChain":
         """Return the kernel of a single chain that targets the log density `target`."""
@@ -36,13 +38,8 @@ class MetropolisMove(Proposal):
 
     def params_for(self, layout: Layout, overrides: dict[str, Any]) -> MoveParams:
         """Return the params for particles of this layout."""
-        step_size = self.step_scale * max(layout.size, 1) ** -self.step_exponent
-        return make_params(layout, step_size, self.dense, overrides)
-
-    def default_adaptation(self) -> Adaptor:
-        """Tune the step size by the acceptance rate and, in a sampler, the metric too."""
-        return compose_adaptors(
-            population_only_adaptor(), acceptance_rate_adaptor(self.target_acceptance)
+        return make_params(
+            layout, self.default_step_size(max(layout.size, 1)), self.dense, overrides
         )
 
 
@@ -86,8 +83,10 @@ class MetropolisChain:
         return _state_at(points, landscape), _lower(info)
 
     def default_adaptation(self) -> Adaptor:
-        """Return the move's adaptor."""
-        return self.move.default_adaptation()
+        """Tune the step size by the acceptance rate and, in a sampler, the metric too."""
+        return compose_adaptors(
+            population_only_adaptor(), acceptance_rate_adaptor(self.move.target_acceptance)
+        )
 
     def refresh(self, state: ChainState) -> ChainState:
         """Evaluate the target at the position again."""

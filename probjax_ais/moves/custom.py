@@ -57,10 +57,6 @@ class CustomMove:
         """Return the kernel of a single chain that targets the log density `target`."""
         return CustomChain(self, pack_function("target", target))
 
-    def default_adaptation(self) -> Adaptor:
-        """Return the adaptor that the move was given."""
-        return self.adaptor
-
 
 @pytree_dataclass
 class CustomChain:

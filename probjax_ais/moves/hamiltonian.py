@@ -1,5 +1,6 @@
 """Hamiltonian Monte Carlo, and MALA as its case of one leapfrog step."""
 
+import math
 from typing import ClassVar
 
 import jax
@@ -53,10 +54,12 @@ class Hamiltonian(MetropolisMove):
 
     needs_gradients: ClassVar[bool] = True
     target_acceptance: ClassVar[float] = 0.65
-    step_scale: ClassVar[float] = 1.0
-    step_exponent: ClassVar[float] = 1 / 4
     num_integration_steps: int = static()
     dense: bool = static()
+
+    def default_step_size(self, size: int) -> float:
+        # A quarter of a period forgets the start; going further only risks leaving a support.
+        return min(size ** (-1 / 4), math.pi / 2 / self.num_integration_steps)
 
     def propose(
         self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
@@ -73,9 +76,10 @@ class Langevin(MetropolisMove):
 
     needs_gradients: ClassVar[bool] = True
     target_acceptance: ClassVar[float] = 0.574
-    step_scale: ClassVar[float] = 1.4
-    step_exponent: ClassVar[float] = 1 / 6
     dense: bool = static()
+
+    def default_step_size(self, size: int) -> float:
+        return 1.4 * size ** (-1 / 6)
 
     def propose(
         self, noise: Noise, current: Points, metric: Metric, landscape: Landscape

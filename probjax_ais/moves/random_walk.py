@@ -36,9 +36,10 @@ class RandomWalk(MetropolisMove):
 
     needs_gradients: ClassVar[bool] = False
     target_acceptance: ClassVar[float] = 0.234
-    step_scale: ClassVar[float] = 2.38
-    step_exponent: ClassVar[float] = 1 / 2
     dense: bool = static()
+
+    def default_step_size(self, size: int) -> float:
+        return 2.38 * size ** (-1 / 2)
 
     def propose(
         self, noise: Noise, current: Points, metric: Metric, landscape: Landscape

@@ -45,7 +45,9 @@ def _rewrite(program: ClosedJaxpr) -> ClosedJaxpr:
 
 def _rewrite_equation(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive is primitives.jit_p:
-        return equation.replace(params={**equation.params, "jaxpr": _rewrite(equation.params["jaxpr"])})
+        return equation.replace(
+            params={**equation.params, "jaxpr": _rewrite(equation.params["jaxpr"])}
+        )
     if equation.primitive is not primitives.reduce_sum_p:
         return equation
     operand: Any = equation.invars[0].aval

@@ -49,19 +49,15 @@ def systematic(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.
         >>> systematic(jax.random.key(0), jnp.log(jnp.array([0.25, 0.0, 0.75])), 4)
         Array([0, 2, 2, 2], dtype=int32)
     """
-    expected = _share_out(weights.relative(log_weights), num_samples)
-    whole, fraction = _running_sum(expected)
     offset = jax.random.bits(key, (), jnp.uint32)
-    return _parents(whole + (offset < fraction), expected, num_samples)
+    return _one_per_stratum(log_weights, num_samples, lambda stratum: offset)
 
 
 @_scheme
 def stratified(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.Array:
     """Draw once from each of `num_samples` equal strata. Shapes are as for `systematic`."""
-    expected = _share_out(weights.relative(log_weights), num_samples)
-    whole, fraction = _running_sum(expected)
     offsets = jax.random.bits(key, (num_samples,), jnp.uint32)
-    return _parents(whole + (offsets.take(whole, mode="clip") < fraction), expected, num_samples)
+    return _one_per_stratum(log_weights, num_samples, functools.partial(offsets.take, mode="clip"))
 
 
 @_scheme
@@ -69,7 +65,7 @@ def multinomial(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax
     """Draw independently, then sort. Shapes are as for `systematic`."""
     relative = weights.relative(log_weights)
     counts = _independent_counts(key, relative, num_samples, num_samples)
-    return _parents(jnp.cumsum(counts), relative, num_samples)
+    return _parents(jnp.cumsum(counts), num_samples)
 
 
 @_scheme
@@ -84,7 +80,7 @@ def residual(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.Ar
     remainders = jnp.maximum(expected - sure, 0)
     remainders = jnp.where(jnp.any(remainders > 0), remainders, expected)
     counts = sure + _independent_counts(key, remainders, num_samples - sure.sum(), num_samples)
-    return _parents(jnp.cumsum(counts), expected, num_samples)
+    return _parents(jnp.cumsum(counts), num_samples)
 
 
 def _share_out(amounts: jax.Array, total: float) -> jax.Array:
@@ -100,8 +96,15 @@ def _running_sum(amounts: jax.Array) -> tuple[jax.Array, jax.Array]:
     return jnp.cumsum(whole.astype(jnp.int32) + carried, dtype=jnp.int32), fraction
 
 
-def _last_positive(amounts: jax.Array) -> jax.Array:
-    return jnp.max(jnp.where(amounts > 0, jnp.arange(len(amounts), dtype=jnp.int32), 0))
+def _one_per_stratum(
+    log_weights: jax.Array, num_samples: int, offset_in: Callable[[jax.Array], jax.Array]
+) -> jax.Array:
+    """Draw at one point of each stratum, which `offset_in` places in units of 2**-32."""
+    whole, fraction = _running_sum(_share_out(weights.relative(log_weights), num_samples))
+    ends = whole + (offset_in(whole) < fraction)
+    # Rounding can leave the total just short, so the last particle with weight fills up.
+    is_complete = (whole == whole[-1]) & (fraction == fraction[-1])
+    return _parents(jnp.where(is_complete, num_samples, ends), num_samples)
 
 
 def _independent_counts(
@@ -110,13 +113,12 @@ def _independent_counts(
     """Count the outcomes of `num_draws` draws in proportion to `amounts`."""
     edges, _ = _running_sum(_share_out(amounts, 2.0**30))
     points = (jax.random.bits(key, (max_draws,), jnp.uint32) >> 2).astype(jnp.int32)
-    drawn = jnp.minimum(jnp.searchsorted(edges, points, side="right"), _last_positive(amounts))
+    drawn = jnp.searchsorted(edges, jnp.minimum(points, edges[-1] - 1), side="right")
     used = (jnp.arange(max_draws) < num_draws).astype(jnp.int32)
     return jnp.zeros(len(amounts), jnp.int32).at[drawn].add(used)
 
 
-def _parents(ends: jax.Array, amounts: jax.Array, num_samples: int) -> jax.Array:
+def _parents(ends: jax.Array, num_samples: int) -> jax.Array:
     """Expand running offspring counts into each offspring's parent."""
     boundaries = jnp.zeros(num_samples, jnp.int32).at[ends].add(1, mode="drop")
-    # Rounding can leave the last slot unclaimed.
-    return jnp.minimum(jnp.cumsum(boundaries, dtype=jnp.int32), _last_positive(amounts))
+    return jnp.cumsum(boundaries, dtype=jnp.int32)

@@ -29,7 +29,6 @@ from probjax_ais.tempering.selection import Selection
 from probjax_ais.tempering.state import Cache, SamplerInfo, SamplerState, initial_state
 
 
-
 @pytree_dataclass
 class Sampler:
     """The kernel that `smc` and `ais` return. Its state is a `SamplerState`."""
@@ -67,10 +66,10 @@ class Sampler:
         """Return the move's adaptor. That of `ais` changes nothing, to keep runs independent."""
         if self.selection.scheme is None:
             return Adaptor()
-        move = self.mutation.move.unpack()
-        if hasattr(move, "default_adaptation"):
-            return move.default_adaptation()
-        return kernel_of(move, self.path.at(jnp.zeros(()), None)).default_adaptation()
+        start: Any = np.zeros(())
+        return kernel_of(
+            self.mutation.move.unpack(), self.path.at(start, None)
+        ).default_adaptation()
 
     def step(
         self, key: jax.Array, state: SamplerState, params: PyTree, temperature: Any = None
@@ -172,7 +171,9 @@ class Sampler:
         new, ess, blame = self._reweight(state, temperature)
 
         def resample_and_move() -> tuple[SamplerState, SamplerInfo]:
-            return rejuvenate(key, new, ess, params, *self._locate(new), self.selection, self.mutation)
+            return rejuvenate(
+                key, new, ess, params, *self._locate(new), self.selection, self.mutation
+            )
 
         def halt() -> SamplerState:
             return _halt(state, new, blame, running)

@@ -98,7 +98,9 @@ class Mutation:
     ) -> Moved:
         def run_half(inputs: Any) -> Moved:
             half, seeds, *population = inputs
-            return self._run(noise._replace(seeds=seeds), target, halves.params_for(params, half), *population)
+            return self._run(
+                noise._replace(seeds=seeds), target, halves.params_for(params, half), *population
+            )
 
         inputs = (
             jnp.arange(2),
@@ -112,7 +114,9 @@ class Mutation:
         return Moved(
             jax.tree.map(lambda leaf: halves.join(leaf, size), moved.particles),
             jax.tree.map(lambda leaf: halves.join(leaf, size, axis=-1), moved.evaluation),
-            *jax.tree.map(lambda leaf: halves.join(leaf, len(live)), (moved.report, moved.has_gradient)),
+            *jax.tree.map(
+                lambda leaf: halves.join(leaf, len(live)), (moved.report, moved.has_gradient)
+            ),
         )
 
     def _run(
@@ -142,7 +146,9 @@ class Mutation:
             chains, totals, kept = carry
             chains, report = advance(chains, index)
             if self.keep_all:
-                kept = jax.tree.map(lambda all_, x: all_.at[:, index + 1].set(x), kept, read(chains))
+                kept = jax.tree.map(
+                    lambda all_, x: all_.at[:, index + 1].set(x), kept, read(chains)
+                )
             return chains, jax.tree.map(jnp.add, totals, report), kept
 
         def spread(first: jax.Array) -> jax.Array:

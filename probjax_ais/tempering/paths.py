@@ -44,9 +44,7 @@ class Target(Density):
         raise AttributeError(_PRIOR_PATH_ONLY.format("loglikelihood"))
 
     @abc.abstractmethod
-    def increments(
-        self, leg: Leg, rows: Rows, known: Evaluation
-    ) -> Increments:
+    def increments(self, leg: Leg, rows: Rows, known: Evaluation) -> Increments:
         """Prepare to reweight along `leg`, from this temperature, where terms are `known`."""
 
 
@@ -117,9 +115,7 @@ class _GeometricTarget(Target):
     def terms(self) -> tuple[Term, ...]:
         return scalar("logbase", self.path.logbase), scalar("logtarget", self.path.logtarget)
 
-    def increments(
-        self, leg: Leg, rows: Rows, known: Evaluation
-    ) -> Increments:
+    def increments(self, leg: Leg, rows: Rows, known: Evaluation) -> Increments:
         logbase, logtarget = known.values
         return lambda fraction: scale(leg.at(fraction) - leg.start, logtarget - logbase)
 
@@ -146,9 +142,7 @@ class _FunctionTarget(Target):
     def terms(self) -> tuple[Term, ...]:
         return (scalar("path", lambda x: self.path.function(x, self.temperature)),)
 
-    def increments(
-        self, leg: Leg, rows: Rows, known: Evaluation
-    ) -> Increments:
+    def increments(self, leg: Leg, rows: Rows, known: Evaluation) -> Increments:
         def gain(fraction: jax.Array) -> jax.Array:
             ahead = self.path.at(leg.at(fraction), None)
             return ahead.evaluate(rows).values[0] - known.values[0]

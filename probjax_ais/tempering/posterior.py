@@ -49,7 +49,9 @@ class _PosteriorTarget(Target):
     def loglikelihood(self) -> LogDensity:
         def guarded(position: PyTree) -> jax.Array:
             inside = jnp.isfinite(self.logprior(position))
-            return jnp.where(inside, self._unguarded(select(inside, position, self.anchor)), -jnp.inf)
+            return jnp.where(
+                inside, self._unguarded(select(inside, position, self.anchor)), -jnp.inf
+            )
 
         return guarded
 

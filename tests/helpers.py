@@ -1,0 +1,100 @@
+"""Small models with exact answers, and ways to run and judge samplers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.stats import norm
+
+import probjax_ais as pa
+
+KEY = jax.random.key(0)
+# Model G: x ~ N(0, 1), with 2 observed under unit noise. Its posterior is N(1, 1/2).
+G_LOG_Z = -np.log(4 * np.pi) / 2 - 1
+MOVES = {"hmc": pa.hmc(4), "mala": pa.mala(), "random_walk": pa.random_walk()}
+
+
+def normal_prior(x):
+    return norm.logpdf(x).sum()
+
+
+def observe_two(x):
+    return norm.logpdf(2.0, x).sum()
+
+
+def exponential_prior(x):
+    return jnp.where(x > 0, -x, -jnp.inf)
+
+
+def normals(*shape):
+    return lambda key: jax.random.normal(key, shape)
+
+
+def exponentials(*shape):
+    return lambda key: jax.random.exponential(key, shape)
+
+
+def linear(num_steps):
+    return np.linspace(0, 1, num_steps + 1)[1:]
+
+
+def exact_g_draw(key, x, target):
+    b = target.temperature
+    return 2 * b / (1 + b) + jax.random.normal(key, x.shape) / jnp.sqrt(1 + b)
+
+
+STAY = pa.custom_move(lambda key, x, target: x)
+
+
+def sample(kernel, draw, schedule=None, *, key=KEY, start=0.0, params=(), cap=200, **options):
+    """Run on a schedule, or else adaptively with the default adaptation."""
+    draw_key, run_key = jax.random.split(key)
+    state = kernel.init(run_key, draw(draw_key), start)
+    params = kernel.init_params(state, **dict(params))
+    if schedule is None:
+        options.setdefault("adaptor", kernel.default_adaptation())
+        return pa.run(run_key, kernel, state, params, cap, **options)
+    return pa.run(run_key, kernel, state, params, len(schedule), args=(schedule,), **options)
+
+
+def replicate(kernel, draw, schedule=None, *, runs=32, allow=(), **options):
+    """Return independent runs of `sample`, batched, having checked their statuses."""
+    keys = jax.random.split(KEY, runs)
+    results = jax.jit(jax.vmap(lambda k: sample(kernel, draw, schedule, key=k, **options)))(keys)
+    assert set(np.asarray(results.status)) <= {pa.Status.OK, *allow}
+    return results
+
+
+def means(results, fn=lambda x: x):
+    return jax.vmap(lambda state: pa.expectation(state, fn))(results.state)
+
+
+def assert_estimates(estimates, exact, max_stderr):
+    """The mean is within five standard errors of `exact`, and that error is small."""
+    estimates = np.asarray(estimates, float)
+    stderr = estimates.std(axis=0, ddof=1) / np.sqrt(len(estimates))
+    assert np.all(stderr < max_stderr), f"the standard error is {stderr}"
+    error = estimates.mean(axis=0) - exact
+    assert np.all(np.abs(error) < 5 * stderr), f"off by {error}, with standard error {stderr}"
+
+
+def assert_evidence(results, exact, max_stderr=0.02):
+    assert_estimates(np.exp(np.asarray(results.log_evidence, float) - exact), 1.0, max_stderr)
+
+
+class Spy:
+    """Wraps a function of one particle, to record every batch that it is evaluated on."""
+
+    def __init__(self, fn):
+        self.fn, self.batches = fn, []
+
+    def __call__(self, x):
+        def record(batch):
+            self.batches.append(np.array(batch))
+            return np.zeros_like(batch)
+
+        seen = jax.lax.stop_gradient(x)
+        return self.fn(x + jax.pure_callback(record, seen, seen, vmap_method="broadcast_all"))
+
+    @property
+    def points(self):
+        return np.concatenate([batch.ravel() for batch in self.batches])

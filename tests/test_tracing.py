@@ -1,0 +1,59 @@
+"""The two places that read a model's jaxpr, where a mistake would be silent."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy import stats
+
+from probjax_ais.population.fusion import call_with_unrolled_sums
+from probjax_ais.tempering.support import has_full_support
+
+MATRIX = np.arange(6.0).reshape(2, 3)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: x.sum(),
+        lambda x: x.sum(axis=(0, 2), keepdims=True),
+        lambda x: (x > 0).sum(axis=1),
+        lambda x: x[:0].sum(),
+        lambda x: jax.jit(lambda y: {"inner": (y * MATRIX[None]).sum(axis=-1)})(x),
+        lambda x: jax.grad(lambda y: jax.nn.logsumexp(y, axis=1).sum())(x),
+        lambda x: jax.lax.scan(lambda c, row: (c + row.sum(), c), 0.0, x),
+    ],
+)
+def test_unrolled_sums_change_no_result(fn, precision):
+    x = jnp.asarray(np.random.default_rng(0).normal(size=(2, 2, 3)))
+    found = jax.jit(lambda x: call_with_unrolled_sums(fn, x))(x)
+    jax.tree.map(
+        lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5, strict=True), found, fn(x)
+    )
+
+
+def test_only_short_sums_are_unrolled():
+    def program(size):
+        return str(jax.make_jaxpr(lambda x: call_with_unrolled_sums(jnp.sum, x))(jnp.ones(size)))
+
+    assert "reduce_sum" not in program(5)
+    assert "reduce_sum" in program(500)
+
+
+@pytest.mark.parametrize(
+    ("logprior", "expected"),
+    [
+        (lambda x: stats.norm.logpdf(x, 1.0, np.array([1.0, 2, 3])).sum(), True),
+        (lambda x: -jnp.sum((MATRIX @ x) ** 2) - jnp.abs(x[0]) / 2, True),
+        (lambda x: stats.uniform.logpdf(x).sum(), False),
+        (lambda x: stats.expon.logpdf(x).sum(), False),
+        (lambda x: jax.jit(jnp.log)(x).sum(), False),
+        (lambda x: jnp.sum(-1 / x), False),
+        (lambda x: jnp.sum(x**-2), False),
+        (lambda x: jnp.array([0.0, -jnp.inf])[x[0].astype(int)], False),
+        (lambda x: -1e30 * (x[0] < 0), False),
+        (lambda x: jax.lax.cond(x[0] > 0, lambda: 0.0, lambda: -jnp.inf), False),
+    ],
+)
+def test_full_support_is_claimed_only_where_it_holds(logprior, expected):
+    assert has_full_support(logprior, jnp.ones(3)) == expected
