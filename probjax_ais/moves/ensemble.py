@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree, fields_of
-from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.batch import Evaluation
+from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.density import Density
 from probjax_ais.moves.metropolis import Landscape, Points, metropolis_step
 from probjax_ais.moves.params import Metric

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 
 from probjax_ais.core.packing import Packed
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.batch import Columns, Evaluation, Rows
+from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.ensemble import Ensemble, KernelEnsemble, MetropolisEnsemble, Report
 from probjax_ais.population import halves, weights
 from probjax_ais.population.layout import Layout

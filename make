@@ -1,0 +1,33 @@
+#!/usr/bin/env bash
+# Runs one job in a virtual environment, which it first makes or brings up to date.
+# PYTHON chooses the interpreter (3.11 or later), and VENV the environment's folder.
+set -euo pipefail
+cd "$(dirname "$0")"
+venv=${VENV:-.venv}
+
+install() {
+  [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
+  "$venv/bin/pip" install --quiet --editable "$@"
+}
+
+job=${1:-}
+shift || true
+case $job in
+  example)
+    install .
+    "$venv/bin/python" docs/examples/regression.py ;;
+  test)
+    install ".[test]"
+    "$venv/bin/pytest" "$@" ;;
+  lint)
+    install ".[lint]"
+    "$venv/bin/ruff" check .
+    "$venv/bin/ruff" format --check .
+    "$venv/bin/mypy" ;;
+  benchmark)
+    install ".[benchmark]" ${JAX:+"jax==$JAX"}
+    "$venv/bin/python" -m "benchmarks.${1:-speed}" "${@:2}" ;;
+  *)
+    echo "usage: ./make example | test [PYTEST ARGS] | lint | benchmark [NAME [ARGS]]" >&2
+    exit 2 ;;
+esac
