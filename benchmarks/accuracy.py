@@ -42,9 +42,8 @@ def report(name: str, make_model: Callable[[], models.Model], dense: bool, num_s
 
 def main() -> None:
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print(
-        "| Model | Metric | Seeds | Bias of log Z | Root mean squared error |\n|---|---|--:|--:|--:|"
-    )
+    print("| Model | Metric | Seeds | Bias of log Z | Root mean squared error |")
+    print("|---|---|--:|--:|--:|")
     for dense in (False, True):
         report("Gaussian, d = 32", lambda: models.gaussian(32), dense, 100)
         report("Gaussian, d = 32, correlation 0.9", lambda: models.gaussian(32, 0.9), dense, 100)

@@ -162,6 +162,16 @@ def test_ancestors_name_each_particles_parent(options):
     assert info.acceptance_rate == 0
 
 
+def test_own_resampling_scheme_keeps_families_together():
+    def scheme(key, log_weights, num_samples):
+        return jax.random.categorical(key, log_weights, shape=(num_samples,))
+
+    kernel = pa.smc(normal_prior, observe_two, move=MALA, resampling=scheme)
+    results = replicate(kernel, normals(256), linear(3), collect="ancestors")
+    assert_evidence(results, G_LOG_Z)
+    assert (np.diff(results.trace["ancestors"]) >= 0).all()
+
+
 def test_threshold_resamples_exactly_when_the_ess_is_below_it():
     kernel = pa.smc(normal_prior, observe_two, move=MALA, resampling_threshold=0.8)
     trace = sample(kernel, normals(256, 3), linear(20), collect=("ess", "resampled")).trace

@@ -7,8 +7,6 @@ from typing import Any
 import jax
 import numpy as np
 
-from probjax_ais.core.pytrees import static
-
 _NUMBERS = (float, int, np.ndarray, np.number, complex, jax.Array)
 
 
@@ -25,10 +23,10 @@ class Packed:
     """A pytree whose leaves are the numbers of another object. Calls reach that object."""
 
     numbers: tuple[Any, ...]
-    others: tuple[Hashable, ...] = static()
-    structure: Any = static()
+    others: tuple[Hashable, ...] = dataclasses.field(metadata={"static": True})
+    structure: Any = dataclasses.field(metadata={"static": True})
     # Structures of unlike registered dataclasses can compare equal; their hashes differ.
-    fingerprint: int = static()
+    fingerprint: int = dataclasses.field(metadata={"static": True})
 
     def unpack(self) -> Any:
         """Rebuild the object around the numbers as they are now."""

@@ -1,7 +1,7 @@
 """One chain for each particle of a population, whatever the move."""
 
 from collections.abc import Callable
-from typing import Any, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,24 @@ Move: TypeAlias = Callable[[Any], Any]
 Report: TypeAlias = tuple[jax.Array, PyTree]
 
 
+class Starts(NamedTuple):
+    """Where n chains begin.
+
+    Attributes:
+        particles: With the particle axis first.
+        evaluation: The density's terms there, if known.
+        live: Shape (n,). Chains that are not live stay where they are.
+        seeds: Those of the `Noise` from which the chains draw.
+    """
+
+    particles: PyTree
+    evaluation: Evaluation | None
+    live: jax.Array
+    seeds: tuple[jax.Array, jax.Array]
+
+
 class Ensemble(Protocol):
-    """Chains that start at given particles. Those that are not live stay where they are."""
+    """Chains that advance together, from the states in `start`."""
 
     start: PyTree
 
@@ -42,18 +58,17 @@ class MetropolisEnsemble:
 
     def __init__(
         self,
-        noise: Noise,
         move: MetropolisMove,
         density: Density,
         params: PyTree,
-        particles: PyTree,
-        evaluation: Evaluation | None,
-        live: jax.Array,
+        starts: Starts,
         batch_size: int | None,
+        shares_gradients: bool,
     ) -> None:
+        particles, evaluation, live, seeds = starts
         layout = Layout.of(particles)
-        self._move, self._live = move, live
-        self._noise = noise
+        self._move, self._live, self._shares_gradients = move, live, shares_gradients
+        self._noise = Noise(seeds)
         self._metric = Metric.of(params, layout)
         self._landscape = Landscape(density, layout, move.needs_gradients, batch_size)
         columns = layout.to_columns(particles)
@@ -69,7 +84,9 @@ class MetropolisEnsemble:
         return chains, (info.acceptance_rate, info)
 
     def read(self, chains: Points) -> tuple[PyTree, Evaluation | None]:
-        return self._landscape.layout.from_columns(chains.columns), chains.evaluation
+        values, gradients = chains.evaluation
+        evaluation = Evaluation(values, gradients if self._shares_gradients else ())
+        return self._landscape.layout.from_columns(chains.columns), evaluation
 
     def has_gradient(self, chains: Points) -> jax.Array:
         if not self._move.needs_gradients:
@@ -83,23 +100,22 @@ class KernelEnsemble:
 
     def __init__(
         self,
-        noise: Noise,
         move: Move,
         density: Density,
         params: PyTree,
-        particles: PyTree,
-        live: jax.Array,
+        starts: Starts,
         batch_size: int | None,
     ) -> None:
+        particles, _, live, seeds = starts
         self._kernel = kernel_of(move, density)
         self._params, self._particles, self._live = params, particles, live
         self._batch_size = batch_size
-        self._noise = noise
+        self._noise = Noise(seeds)
         # A kernel may fail or never return at a point of zero density, so a live particle
         # stands in for each dead one.
         positions = population.where(live, particles, population.take(particles, jnp.argmax(live)))
         self.start = population.map_particles(
-            lambda pair: self._kernel.init(*pair), (noise.keys(0), positions), batch_size
+            lambda pair: self._kernel.init(*pair), (self._noise.keys(0), positions), batch_size
         )
         if not hasattr(self.start, "position"):
             raise TypeError(

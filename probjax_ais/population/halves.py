@@ -30,9 +30,11 @@ def split_weights(weights: jax.Array) -> jax.Array:
     return jnp.pad(weights, (0, len(weights) % 2)).reshape(2, -1)
 
 
-def join(halves: jax.Array, size: int, axis: int = 0) -> jax.Array:
-    """Undo `split`."""
-    return jax.lax.slice_in_dim(jnp.concatenate(list(halves), axis), 0, size, 1, axis)
+def join(halves: jax.Array, num_chains: int, axis: int = 0) -> jax.Array:
+    """Undo `split` for `num_chains` particles, each of which may since have become several."""
+    whole = jnp.concatenate(list(halves), axis)
+    size = whole.shape[axis] // (num_chains + num_chains % 2) * num_chains
+    return jax.lax.slice_in_dim(whole, 0, size, 1, axis)
 
 
 def cross_fit(params: PyTree, covariances: jax.Array) -> PyTree:

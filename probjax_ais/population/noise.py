@@ -25,7 +25,7 @@ class Noise(NamedTuple):
     """An endless table of independent random numbers with a column for each particle."""
 
     seeds: tuple[jax.Array, jax.Array]
-    first_row: jax.Array
+    first_row: jax.Array | int = 0
 
     @classmethod
     def of(cls, key: jax.Array, num_particles: int) -> "Noise":
@@ -35,7 +35,7 @@ class Noise(NamedTuple):
             words = jax.random.bits(key, (2,), jnp.uint32)
         even = 2 * jnp.arange(num_particles, dtype=jnp.uint32)
         first, second = (_hash(counters, words[0], words[1]) for counters in (even, even + 1))
-        return cls((materialise(first), materialise(second)), jnp.uint32(0))
+        return cls((materialise(first), materialise(second)))
 
     def skip(self, num_rows: int | jax.Array) -> "Noise":
         """Return the table without its first rows."""

@@ -83,6 +83,9 @@ def residual(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.Ar
     return _parents(jnp.cumsum(counts), num_samples)
 
 
+SORTED_SCHEMES = (systematic, stratified, multinomial, residual)
+
+
 def _share_out(amounts: jax.Array, total: float) -> jax.Array:
     return amounts * (total / jnp.sum(amounts))
 

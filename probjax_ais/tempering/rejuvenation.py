@@ -5,20 +5,22 @@ import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.moves.ensemble import Starts
 from probjax_ais.moves.metropolis import MoveInfo
 from probjax_ais.population import weights
+from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import take, where
 from probjax_ais.tempering import health
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Target
+from probjax_ais.tempering.reweighting import Reweighted
 from probjax_ais.tempering.selection import Selection
 from probjax_ais.tempering.state import Cache, SamplerInfo, SamplerState
 
 
 def rejuvenate(
     key: jax.Array,
-    state: SamplerState,
-    ess: jax.Array,
+    reweighted: Reweighted,
     params: PyTree,
     target: Target,
     cache: Cache,
@@ -26,18 +28,22 @@ def rejuvenate(
     mutation: Mutation,
 ) -> tuple[SamplerState, SamplerInfo]:
     """Return the next population at the same temperature, and what happened on the way."""
-    selected = selection.apply(key, state.log_weights, ess)
-    starts, evaluation = state.particles, cache.evaluation
-    ancestors = jnp.arange(len(state.log_weights), dtype=jnp.int32)
+    state, ess, _ = reweighted
+    size = len(state.log_weights)
+    selected = selection.apply(key, state.log_weights, ess, mutation.num_chains(size))
+    particles, evaluation = state.particles, cache.evaluation
+    ancestors = jnp.arange(size, dtype=jnp.int32)
     if selected.parents is not None:
-        starts = take(starts, selected.parents)
+        particles = take(particles, selected.parents)
         evaluation = take(evaluation, selected.parents, axis=-1)
         ancestors = jnp.repeat(selected.parents, mutation.chain_length)
 
-    # The moves hash the key, so their draws are unrelated to those of the resampling.
-    moved = mutation.apply(key, target, params, starts, evaluation, selected.live)
-    info = SamplerInfo(ess, selected.resampled, ancestors, *moved.report)
-    evaluation = moved.evaluation
+    # Noise hashes the key, so its draws are unrelated to those of the resampling.
+    seeds = Noise.of(key, len(selected.live)).seeds
+    moved = mutation.apply(target, params, Starts(particles, evaluation, selected.live, seeds))
+    evaluation = moved.evaluation or mutation.evaluate(target, moved.particles)
+    report = weights.average(moved.report, selected.live.astype(float))
+    info = SamplerInfo(ess, selected.resampled, ancestors, *report)
     new = state._replace(
         particles=moved.particles,
         log_weights=selected.log_weights,

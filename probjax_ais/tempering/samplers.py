@@ -98,7 +98,7 @@ def smc(
     scheme = pack_function("resampling", resampling)
     return Sampler(
         path=_path(logprior, loglikelihood, path),
-        selection=Selection(scheme, resampling_threshold, mutation.chain_length),
+        selection=Selection(scheme, resampling_threshold),
         mutation=mutation,
         target_ess=target_ess,
         final_temperature=final_temperature,
@@ -135,7 +135,7 @@ def ais(
     """
     return Sampler(
         path=_path(logprior, loglikelihood, path),
-        selection=Selection(scheme=None, threshold=None, chain_length=1),
+        selection=Selection(scheme=None, threshold=None),
         mutation=_mutation(move, num_mcmc_steps, False, batch_size),
         target_ess=None,
         final_temperature=1.0,

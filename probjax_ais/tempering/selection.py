@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from probjax_ais.core.packing import Packed
-from probjax_ais.core.pytrees import pytree_dataclass, static
+from probjax_ais.core.pytrees import pytree_dataclass
 from probjax_ais.population import weights
+from probjax_ais.population.resampling import SORTED_SCHEMES
 
 
 class Selected(NamedTuple):
@@ -22,30 +23,19 @@ class Selected(NamedTuple):
 
 @pytree_dataclass
 class Selection:
-    """Resample with `scheme` (never if None), when the ESS is below `threshold` (always if None).
-
-    Each selected particle starts a chain that supplies `chain_length` of the next population.
-    """
+    """Resample with `scheme` (never if None) at an ESS below `threshold` (any if None)."""
 
     scheme: Packed | None
     threshold: ArrayLike | None
-    chain_length: int = static()
 
-    def num_chains(self, num_particles: int) -> int:
-        """Return how many chains make up the population."""
-        if num_particles % self.chain_length:
-            raise ValueError(
-                f"waste_free={self.chain_length} must divide the number of particles, "
-                f"{num_particles}, because every chain supplies that many."
-            )
-        return num_particles // self.chain_length
-
-    def apply(self, key: jax.Array, log_weights: jax.Array, ess: jax.Array) -> Selected:
-        """Select from a population with these weights."""
+    def apply(
+        self, key: jax.Array, log_weights: jax.Array, ess: jax.Array, num_chains: int
+    ) -> Selected:
+        """Select the starts of `num_chains` chains from a population with these weights."""
         size = len(log_weights)
         if self.scheme is None:
             return Selected(None, weights.is_live(log_weights), jnp.array(False), log_weights)
-        scheme, num_chains = self.scheme, self.num_chains(size)
+        scheme = self.scheme.unpack()
 
         def resample() -> Selected:
             parents = jnp.asarray(scheme(key, log_weights, num_chains))
@@ -54,6 +44,8 @@ class Selection:
                     f"resampling must return {num_chains} integer indices, but returned "
                     f"{parents.dtype} of shape {parents.shape}."
                 )
+            if scheme not in SORTED_SCHEMES:  # The halves of a population need family order.
+                parents = jnp.sort(parents)
             live = jnp.ones(num_chains, bool)
             return Selected(parents.astype(jnp.int32), live, jnp.array(True), weights.uniform(size))
 

@@ -1,0 +1,75 @@
+"""Running an ensemble of chains for several moves."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import PyTree
+from probjax_ais.moves.batch import Evaluation
+from probjax_ais.moves.ensemble import Ensemble, Report, Starts
+from probjax_ais.population import halves
+
+
+class Moved(NamedTuple):
+    """The outcome of several moves.
+
+    Attributes:
+        particles: The states that were kept.
+        evaluation: The density's terms there, if known.
+        report: Each chain's mean over its moves.
+        has_gradient: Whether each chain is live, and has a finite gradient or needs none.
+    """
+
+    particles: PyTree
+    evaluation: Evaluation | None
+    report: Report
+    has_gradient: jax.Array
+
+
+def sweep(ensemble: Ensemble, num_moves: int, keep_all: bool) -> Moved:
+    """Advance every chain, and keep its last state or all of them, the first included."""
+    advance = jax.jit(ensemble.advance)  # Traced once, for its shapes and for the loop.
+
+    def move_once(index: jax.Array, carry: PyTree) -> PyTree:
+        chains, totals, history = carry
+        chains, report = advance(chains, index)
+        if keep_all:
+            latest = ensemble.read(chains)
+            history = jax.tree.map(lambda old, x: old.at[:, index + 1].set(x), history, latest)
+        return chains, jax.tree.map(jnp.add, totals, report), history
+
+    def make_room(first: jax.Array) -> jax.Array:
+        # Each chain's states are neighbours, which keeps the population in family order.
+        return jnp.repeat(first[:, None], num_moves + 1, axis=1)
+
+    _, shapes = advance.eval_shape(ensemble.start, 0)
+    totals = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.result_type(x.dtype, float)), shapes)
+    history = jax.tree.map(make_room, ensemble.read(ensemble.start)) if keep_all else None
+    carry = ensemble.start, totals, history
+    chains, totals, history = jax.lax.fori_loop(0, num_moves, move_once, carry)
+
+    kept = jax.tree.map(lambda states: jax.lax.collapse(states, 0, 2), history)
+    particles, evaluation = kept if keep_all else ensemble.read(chains)
+    report = jax.tree.map(lambda total: total / num_moves, totals)
+    return Moved(particles, evaluation, report, ensemble.has_gradient(chains))
+
+
+def in_halves(run: Callable[[PyTree, Starts], Moved], params: PyTree, starts: Starts) -> Moved:
+    """Call `run` for each half of the chains in turn, with the params for that half."""
+    num_chains = len(starts.live)
+
+    def split(tree: PyTree, axis: int = 0) -> PyTree:
+        return jax.tree.map(partial(halves.split, axis=axis), tree)
+
+    def join(tree: PyTree, axis: int = 0) -> PyTree:
+        return jax.tree.map(partial(halves.join, num_chains=num_chains, axis=axis), tree)
+
+    def run_half(inputs: tuple[jax.Array, Starts]) -> Moved:
+        return run(halves.params_for(params, inputs[0]), inputs[1])
+
+    both = split(starts._replace(evaluation=None))._replace(evaluation=split(starts.evaluation, -1))
+    moved = jax.lax.map(run_half, (jnp.arange(2), both))
+    return join(moved._replace(evaluation=None))._replace(evaluation=join(moved.evaluation, -1))

@@ -1,0 +1,138 @@
+"""The step that all tempered samplers share: reweight, then resample and move, or halt."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax.typing import ArrayLike
+
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
+from probjax_ais.core.status import Status
+from probjax_ais.core.trace import blank
+from probjax_ais.moves.batch import Rows
+from probjax_ais.population import weights
+from probjax_ais.population.particles import take
+from probjax_ais.tempering.leg import Leg
+from probjax_ais.tempering.mutation import Mutation
+from probjax_ais.tempering.paths import Path, Target
+from probjax_ais.tempering.rejuvenation import rejuvenate
+from probjax_ais.tempering.reweighting import Reweighted, reweight
+from probjax_ais.tempering.search import largest_fraction
+from probjax_ais.tempering.selection import Selection
+from probjax_ais.tempering.state import Cache, SamplerInfo, SamplerState
+
+Outcome: TypeAlias = tuple[SamplerState, SamplerInfo]
+
+
+@pytree_dataclass
+class TemperingStep:
+    """The choices that tell one sampler from another, and the step that follows from them."""
+
+    path: Path
+    selection: Selection
+    mutation: Mutation
+    target_ess: ArrayLike | None
+    final_temperature: ArrayLike
+    reject_nan: bool = static()
+
+    def is_done(self, state: SamplerState) -> jax.Array | None:
+        """Whether an adaptive run is at its final temperature; None on a fixed schedule."""
+        if self.target_ess is None:
+            return None
+        return jnp.all(state.temperature == self._destination(state, None))
+
+    @jax.jit
+    def _advance(
+        self, key: jax.Array, state: SamplerState, params: PyTree, temperature: Any
+    ) -> Outcome:
+        done = self.is_done(state)
+        running = (state.status == Status.OK) & (True if done is None else ~done)
+        if state.cache is None:
+
+            def advance_afresh() -> Outcome:
+                cached = state._replace(cache=self._new_cache(state))
+                new, info = self._advance(key, cached, params, temperature)
+                return new._replace(cache=None), info
+
+            return _only_if(running, advance_afresh, lambda: state)
+
+        reweighted = self._reweight(state, temperature)
+        target, cache = self._locate(reweighted.state)
+        return _only_if(
+            running & (reweighted.state.status == Status.OK),
+            lambda: rejuvenate(
+                key, reweighted, params, target, cache, self.selection, self.mutation
+            ),
+            lambda: _halt(state, reweighted, running),
+        )
+
+    def _reweight(self, state: SamplerState, temperature: Any) -> Reweighted:
+        target, (evaluation, _) = self._locate(state)
+        leg = Leg(state.temperature, self._destination(state, temperature))
+        gains = target.increments(leg, Rows(state.particles, self.mutation.batch_size), evaluation)
+        fraction, stalled = jnp.ones((), float), jnp.array(False)
+        if self.target_ess is not None:
+            fraction, stalled = largest_fraction(gains, leg, state.log_weights, self.target_ess)
+        logdensities = target.combine(evaluation.values)
+        return reweight(
+            state, leg.at(fraction), logdensities, gains(fraction), stalled, self.reject_nan
+        )
+
+    def _destination(self, state: SamplerState, temperature: Any) -> jax.Array:
+        """Return the scheduled temperature, or else the final one, shaped like the state's."""
+        name = "temperature"
+        if temperature is None:
+            name, temperature = "final_temperature", self.final_temperature
+        array, shape = jnp.asarray(temperature, state.temperature.dtype), state.temperature.shape
+        if array.shape not in ((), shape):
+            raise ValueError(
+                f"{name} has shape {array.shape}, but the state's temperature has shape {shape}. "
+                "For data tempering, start with init(key, particles, jnp.zeros(num_observations))."
+            )
+        return jnp.broadcast_to(array, shape)
+
+    def _new_cache(self, state: SamplerState) -> Cache:
+        anchor = self.path.find_anchor(Rows(state.particles, self.mutation.batch_size))
+        target = self.path.at(state.temperature, anchor)
+        return Cache(self.mutation.evaluate(target, state.particles), anchor)
+
+    def _locate(self, state: SamplerState) -> tuple[Target, Cache]:
+        """Return the state's current density, and its cache, computed if it has none."""
+        cache = state.cache or self._new_cache(state)
+        return self.path.at(state.temperature, cache.anchor), cache
+
+
+def _halt(old: SamplerState, reweighted: Reweighted, running: jax.Array) -> SamplerState:
+    """Keep the last good population. An estimate of Z = 0 is good, though it ends the run."""
+    new, _, blame = reweighted
+    offender = select(running, take(old.particles, jnp.argmax(blame)), old.ledger.offender)
+    stopped = old._replace(
+        status=jnp.where(running, new.status, old.status),
+        ledger=old.ledger._replace(offender=offender),
+    )
+    is_zero = running & (new.status == Status.ZERO_WEIGHTS)
+    # Leaves that reweighting did not touch need no pass through memory.
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(is_zero, a, b), new, stopped)
+
+
+def _only_if(
+    condition: jax.Array,
+    step: Callable[[], Outcome],
+    otherwise: Callable[[], SamplerState],
+) -> Outcome:
+    """Take the step, or else do no work and say so in the info."""
+    compiled = jax.jit(step)  # Traced once, for the shape of the info and for the branch.
+    no_info = blank(compiled.eval_shape()[1])
+
+    def idle() -> Outcome:
+        state = otherwise()
+        return state, SamplerInfo(
+            ess=weights.ess(state.log_weights),
+            resampled=jnp.array(False),
+            ancestors=jnp.arange(len(state.log_weights), dtype=jnp.int32),
+            acceptance_rate=no_info.acceptance_rate,
+            move=no_info.move,
+        )
+
+    return jax.lax.cond(condition, compiled, idle)
