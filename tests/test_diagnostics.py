@@ -15,6 +15,7 @@ def test_population_diagnostics_match_numpy(seed, precision):
         "matrix": table[:, :4].reshape(-1, 2, 2) * 1e-30,
         "flag": table[:, 4] > 0,
         "label": 2**30 + table[:, 5],
+        "key": jax.vmap(jax.random.key)(table[:, 0]),
         "empty": np.zeros((60, 0)),
     }
     ancestors = rng.integers(0, 60, 60)

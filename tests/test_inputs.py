@@ -154,6 +154,8 @@ def test_bad_params(overrides, message):
         ({"adaptor": pa.Adaptor(), "params_schedule": np.ones(2)}, "pass one"),
         ({"params_schedule": np.ones(3)}, "params_schedule has shape"),
         ({"kernel": HMC}, "kernel must have a step"),
+        ({"key": 0}, "key must be"),
+        ({"state": jnp.zeros(4)}, "state must come from"),
         ({"params": None}, "init_params"),
         ({"num_steps": 2.0}, "num_steps must be a Python int"),
     ],
@@ -162,7 +164,7 @@ def test_bad_run_arguments(options, message):
     state = G.init(KEY, jnp.zeros(4))
     arguments = {"kernel": G, "params": G.init_params(state), "num_steps": 2, "args": ([0.5, 1],)}
     with pytest.raises((TypeError, ValueError), match=message):
-        pa.run(KEY, state=state, **{**arguments, **options})
+        pa.run(**{"key": KEY, "state": state, **arguments, **options})
 
 
 def test_traced_schedule_with_nan_stops_at_the_last_good_temperature():

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax.scipy.stats import norm
-from scipy import special, stats
+from scipy import special
 
 import probjax_ais as pa
 from benchmarks import models
@@ -99,7 +99,8 @@ def test_ais_takes_every_form_of_path(form, precision):
 )
 def test_fixed_run_is_unbiased_with_four_particles(options):
     kernel = pa.smc(normal_prior, observe_two, move=WALK, **options)
-    assert_evidence(replicate(kernel, normals(4), linear(3), runs=40_000), G_LOG_Z, 0.005)
+    results = replicate(kernel, normals(4), linear(3), runs=40_000, params={"step_size": 2.0})
+    assert_evidence(results, G_LOG_Z, 0.005)
 
 
 def test_eight_schools():
@@ -237,70 +238,13 @@ def test_search_hits_the_target_on_any_scale(target_ess, precision):
     np.testing.assert_allclose(found, target_ess, rtol=2e-3)
 
 
-def test_temperature_that_cannot_rise_is_reported():
-    kernel = pa.smc(normal_prior, lambda x: 1e12 * x, move=STAY, target_ess=0.5)
-    with pytest.raises(pa.InferenceError, match="STALLED after 0 steps"):
-        sample(kernel, normals(64), start=0.5)
-
-
+@pytest.mark.parametrize("scale", [1e-8, 1e8])
 @pytest.mark.parametrize("schedule", [[1.0], linear(10)])
-@pytest.mark.parametrize("move", [WALK, lambda target: WALK(target)])
-def test_move_that_cannot_move_is_reported(move, schedule):
-    kernel = pa.smc(normal_prior, observe_two, move=move)
-    with pytest.raises(pa.InferenceError, match=r"STUCK.*step_size"):
-        sample(kernel, normals(256), schedule, params={"step_size": 1e6})
+def test_default_params_suit_any_scale_without_an_adaptor(scale, schedule):
+    def scaled(logdensity):
+        return jax.tree_util.Partial(lambda s, x: logdensity(x / s), scale)
 
-
-def test_gradient_that_is_nan_everywhere_is_reported():
-    def likelihood(x):
-        return observe_two(x) + jnp.where(x < 100, 0, jnp.sqrt(x - 100))
-
-    with pytest.raises(pa.InferenceError, match=r"INVALID_GRADIENT.*random_walk"):
-        sample(pa.smc(normal_prior, likelihood, move=HMC), normals(64), linear(3))
-
-
-def test_gradient_that_is_nan_in_places_does_no_harm():
-    def likelihood(x):
-        return observe_two(x) + 0 * jnp.where(x < 1, 0, jnp.sqrt(x - 1))
-
-    results = replicate(pa.smc(normal_prior, likelihood, move=HMC), normals(1024), linear(3))
-    assert_evidence(results, G_LOG_Z)
-    assert_estimates(means(results), 1.0, 0.006)
-
-
-def test_diverging_trajectory_never_reaches_the_likelihood():
-    spy = Spy(lambda x: -(x**4))
-    kernel = pa.smc(normal_prior, spy, move=pa.hmc(8), num_mcmc_steps=1)
-    sample(kernel, normals(64), [1.0], params={"step_size": 1e10})
-    assert np.isfinite(spy.points).all()
-
-
-def test_move_that_leaves_the_support_is_reported_and_undone():
-    kernel = pa.smc(exponential_prior, lambda x: -x, move=pa.custom_move(lambda k, x, t: x - 0.05))
-    with pytest.raises(pa.InferenceError, match=r"INVALID_MOVE.*particle is -") as caught:
-        sample(kernel, exponentials(64), linear(3))
-    assert (caught.value.result.state.particles > 0).all()
-
-
-def test_draws_outside_the_prior_are_refused_unless_rounding_explains_them():
-    spy = Spy(lambda x: -x)
-    kernel = pa.smc(exponential_prior, spy, move=WALK)
-    with pytest.raises(pa.InferenceError, match=r"OUTSIDE_SUPPORT.*particle is -"):
-        sample(kernel, normals(4096), [1.0])
-    result = sample(kernel, lambda key: exponentials(4096)(key).at[0].set(0), [1.0])
-    assert abs(result.log_evidence + np.log(2)) < 0.04
-    assert spy.points.min() > 0
-
-
-def test_run_continues_after_a_failure():
-    draws = normals(4096)(KEY)
-
-    def likelihood(x):
-        return jnp.where(x > 2, jnp.nan, observe_two(x))
-
-    failed = sample(
-        pa.smc(normal_prior, likelihood, move=WALK), lambda k: draws, [1.0], throw=False
-    )
-    kernel = pa.smc(normal_prior, likelihood, move=WALK, on_nan="reject")
-    result = pa.run(KEY, kernel, failed.state, failed.params, 1, args=([1.0],))
-    assert abs(result.log_evidence - G_LOG_Z - stats.norm.logcdf(2, 1, 0.5**0.5)) < 0.08
+    kernel = pa.smc(scaled(normal_prior), scaled(observe_two), move=HMC)
+    results = replicate(kernel, lambda key: scale * normals(4096, 3)(key), schedule)
+    assert_evidence(results, 3 * G_LOG_Z)
+    assert_estimates(means(results, lambda x: (x / scale - 1) ** 2), 0.5, 0.005)

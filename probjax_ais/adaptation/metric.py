@@ -1,12 +1,17 @@
 """Fitting a move's metric to the population."""
 
+import math
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, fields_of, get_field, replace_params
 from probjax_ais.population import halves, weights
 from probjax_ais.population.layout import Layout
+
+_LOG2_GAP_OF_STANDARD_NORMAL = -np.euler_gamma / math.log(4)
 
 
 def particle_adaptor() -> Adaptor:
@@ -30,6 +35,19 @@ def particle_adaptor() -> Adaptor:
 def population_only_adaptor() -> Adaptor:
     """Like `particle_adaptor`, but leaves the metric of a single chain alone."""
     return Adaptor(update=_fit_if_population)
+
+
+@jax.jit
+def rough_variances(particles: PyTree) -> jax.Array:
+    """Return each coordinate's squared scale, shape (d,), or 1 where it does not vary.
+
+    The scale is the geometric mean of gaps between particles, which heavy tails barely
+    move. Rounded to a power of two, it hardly depends on any one draw.
+    """
+    columns = Layout.of(particles).to_columns(particles)
+    log_gaps = jnp.log2(jnp.abs(columns - jnp.roll(columns, columns.shape[1] // 2, axis=1)))
+    typical = jnp.mean(log_gaps, axis=1, where=jnp.isfinite(log_gaps))
+    return _usable(4 ** jnp.round(typical - _LOG2_GAP_OF_STANDARD_NORMAL), jnp.ones_like(typical))
 
 
 def _fit_if_population(

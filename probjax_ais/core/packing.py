@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from probjax_ais.core.captures import captures
+
 _NUMBERS = (float, int, np.ndarray, np.number, complex, jax.Array)
 
 
@@ -25,8 +27,7 @@ class Packed:
     numbers: tuple[Any, ...]
     others: tuple[Hashable, ...] = dataclasses.field(metadata={"static": True})
     structure: Any = dataclasses.field(metadata={"static": True})
-    # Structures of unlike registered dataclasses can compare equal; their hashes differ.
-    fingerprint: int = dataclasses.field(metadata={"static": True})
+    fingerprint: Hashable = dataclasses.field(metadata={"static": True})
 
     def unpack(self) -> Any:
         """Rebuild the object around the numbers as they are now."""
@@ -45,7 +46,10 @@ def pack(value: Any) -> Packed:
     leaves, structure = jax.tree.flatten(value)
     numbers = tuple(leaf if _is_number(leaf) else None for leaf in leaves)
     others = tuple(None if _is_number(leaf) else _hashable(leaf) for leaf in leaves)
-    return Packed(numbers, others, structure, hash(structure))
+    # Structures of unlike registered dataclasses can compare equal; their hashes differ.
+    return Packed(
+        numbers, others, structure, (hash(structure), captures(value) if callable(value) else ())
+    )
 
 
 def pack_function(name: str, function: Any) -> Packed:

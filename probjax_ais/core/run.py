@@ -67,6 +67,8 @@ def run(
         (20, 3)
     """
     num_steps, thin = check_count("num_steps", num_steps), check_count("thin", thin)
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"key must be a random key, such as jax.random.key(0), but got {key!r}.")
     _check_parts(kernel, adaptor, params_schedule)
     args = _as_args(args)
     _check_rows("args", args, num_steps)

@@ -30,6 +30,7 @@ class Status(enum.IntEnum):
     INVALID_GRADIENT = 8
     STUCK = 9
     PRECISION_LOST = 10
+    SUPPORT_GREW = 11
 
     @property
     def message(self) -> str:
@@ -52,8 +53,9 @@ _MESSAGES = {
         "stands for zero likelihood, give the sampler on_nan='reject'."
     ),
     Status.OUTSIDE_SUPPORT: (
-        "Starting points lie where the starting log density is -inf. Draw them from the "
-        "prior, or from the path at its first temperature."
+        "Starting points lie outside the support of the starting density, or on its edge: "
+        "their log density is infinite. Draw them from the prior, or from the path at its "
+        "first temperature. If draws round onto the edge, reparametrise or use float64."
     ),
     Status.INVALID_TEMPERATURE: "A temperature is NaN or infinite. Mend the schedule.",
     Status.STALLED: (
@@ -71,12 +73,18 @@ _MESSAGES = {
         "use random_walk."
     ),
     Status.STUCK: (
-        "The move cannot move: it rejects nearly every proposal. Lower step_size, set "
-        "inverse_mass_matrix to the target's variances, or tune both with an adaptor."
+        "The move cannot move: it rejects nearly every proposal, or its steps are far too "
+        "short. Set step_size and inverse_mass_matrix to suit the target's scales, or tune "
+        "them with kernel.default_adaptation()."
     ),
     Status.PRECISION_LOST: (
         "The log density is so large that rounding changes it by a nat or more, which hides "
         "the shape of the target. Take any large constant out of it, or use float64."
+    ),
+    Status.SUPPORT_GREW: (
+        "The density has mass where the one before it was zero, which the weights cannot "
+        "count. Use a base that is positive wherever the target is, and do not fall to "
+        "temperature 0 from a likelihood that has zeros."
     ),
 }
 

@@ -75,6 +75,8 @@ def _count_distinct(particles: PyTree) -> jax.Array:
     size = count(particles)
     groups = jnp.zeros(size, jnp.int32)
     for leaf in jax.tree.leaves(particles):
+        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+            leaf = jax.random.key_data(leaf)
         groups, _ = jax.lax.scan(_refine, groups, leaf.reshape(size, -1).T)
     return jnp.max(groups) + 1
 

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.population.particles import is_real
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +26,7 @@ class Layout:
     def of(cls, particles: PyTree) -> "Layout":
         """Return the layout of each particle of a population."""
         for path, leaf in jax.tree.leaves_with_path(particles):
-            if not jnp.issubdtype(leaf.dtype, jnp.floating):
+            if not is_real(leaf):
                 raise TypeError(
                     f"particles{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, but this "
                     "move or adaptor needs real floating-point values. Convert them, or move "

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree
 
@@ -22,7 +23,12 @@ def count(particles: PyTree) -> int:
     return sizes.pop()
 
 
-def take(tree: PyTree, indices: jax.Array, axis: int = 0) -> PyTree:
+def is_real(particles: PyTree) -> bool:
+    """Whether every leaf has a real floating-point dtype."""
+    return all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(particles))
+
+
+def take(tree: PyTree, indices: ArrayLike, axis: int = 0) -> PyTree:
     """Return the particles at `indices`, or the single one at a scalar index."""
     return jax.tree.map(lambda leaf: jnp.take(leaf, indices, axis, mode="clip"), tree)
 

@@ -40,6 +40,12 @@ def ess_from_sums(total: jax.Array, squares: jax.Array, size: int) -> jax.Array:
     return total**2 / (size * jnp.maximum(squares, 1))
 
 
+def is_negligible(marked: jax.Array, log_weights: jax.Array) -> jax.Array:
+    """Whether the marked particles' share is at most 0.1%, or a tenth of the sampling error."""
+    limit = max(1e-3, 0.1 / math.sqrt(len(log_weights)))
+    return jnp.sum(jnp.exp(log_weights), where=marked) <= limit
+
+
 def log_mean_stderr(log_weights: jax.Array) -> jax.Array:
     """Return the standard error of the log of the mean of independent weights."""
     weights = relative(log_weights)

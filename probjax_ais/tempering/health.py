@@ -1,17 +1,28 @@
 """Noticing moves and densities that would give a wrong answer without any NaN."""
 
+import functools
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
 
+from probjax_ais.core.pytrees import PyTree
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.density import scale
 from probjax_ais.population import weights
+from probjax_ais.population.layout import Layout
+from probjax_ais.population.particles import count, take
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Target
-from probjax_ais.tempering.state import SamplerState
+from probjax_ais.tempering.state import SamplerInfo, SamplerState
 
-# A step is idle if its moves accept less than this.
-IDLE_ACCEPTANCE = 1e-3
+# A step is idle if its moves accept less than this,
+_IDLE_ACCEPTANCE = 1e-3
+# or accept nearly all and yet cover less than this share of every coordinate's variance.
+_TIMID_ACCEPTANCE, _TIMID_REACH = 0.99, 1e-5
+_NUM_PROBES = 32
 # An adaptor needs a step or two to recover from a poor first guess.
 IDLE_STEPS_TO_STOP = 3
 # Fewer proposals than this may all be rejected by chance.
@@ -24,6 +35,20 @@ def num_proposals(state: SamplerState, mutation: Mutation) -> jax.Array:
     return num_live * (mutation.num_moves / mutation.chain_length)
 
 
+def is_idle(starts: PyTree, ends: PyTree, info: SamplerInfo) -> jax.Array:
+    """Whether real-valued chains went next to nowhere; `ends` may hold all their states."""
+    num_chains = count(starts)
+    probes = np.linspace(0, num_chains - 1, min(num_chains, _NUM_PROBES)).astype(np.int32)
+    layout = Layout.of(starts)
+    before = layout.to_columns(take(starts, probes))
+    after = layout.to_columns(take(ends, (probes + 1) * (count(ends) // num_chains) - 1))
+    jumps, gaps = after - before, before - jnp.roll(before, len(probes) // 2, axis=1)
+    is_short = jnp.all(jnp.sum(jumps**2 - _TIMID_REACH * gaps**2 / 2, axis=1) <= 0)
+    # Short steps cost AIS only variance, but they leave resampled copies together.
+    is_timid = info.resampled & (info.acceptance_rate > _TIMID_ACCEPTANCE) & is_short
+    return (info.acceptance_rate < _IDLE_ACCEPTANCE) | is_timid
+
+
 def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Array:
     """Whether the last `min_steps` or more steps were idle, beyond what chance explains."""
     steps = state.ledger.idle_steps
@@ -32,7 +57,27 @@ def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Arr
 
 def has_lost_precision(state: SamplerState, target: Target, evaluation: Evaluation) -> jax.Array:
     """Whether rounding changes a typical particle's log density by about a nat."""
-    terms = map(scale, target.coefficients, evaluation.values)
-    magnitudes = jnp.stack([jnp.abs(term) for term in terms]).max(axis=0)
-    typical = weights.average(magnitudes, jnp.exp(state.log_weights))
-    return jnp.isfinite(typical) & (typical * jnp.finfo(typical.dtype).eps >= 1)
+    live = weights.is_live(state.log_weights)
+
+    def rounding(coefficient: ArrayLike, values: jax.Array) -> jax.Array:
+        eps: Any = jnp.finfo(values.dtype).eps
+        if values.dtype != jnp.float32:  # A model may compute in float32 even in float64 mode.
+            is_narrow = jnp.all(values == values.astype(jnp.float32), where=live)
+            varies = jnp.any(values != values[jnp.argmax(live)], where=live)
+            eps = jnp.where(is_narrow & varies, jnp.finfo(jnp.float32).eps, eps)
+        return eps * jnp.abs(scale(coefficient, values))
+
+    errors = functools.reduce(jnp.maximum, map(rounding, target.coefficients, evaluation.values))
+    typical = jnp.sum(errors * jnp.exp(state.log_weights), where=live)
+    return jnp.isfinite(typical) & (typical >= 1)
+
+
+def has_grown_support(state: SamplerState, before: Target, evaluation: Evaluation) -> jax.Array:
+    """Whether moves have found mass where the density `before` had none.
+
+    It shows only where the terms at hand serve that temperature too.
+    """
+    if not before.has_fixed_terms:
+        return jnp.array(False)
+    was_outside = jnp.isneginf(before.combine(evaluation.values))
+    return ~weights.is_negligible(was_outside, state.log_weights)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from probjax_ais.adaptation.metric import rough_variances
 from probjax_ais.core.checks import check_values
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
@@ -36,9 +37,15 @@ class Sampler(TemperingStep):
         return self._init(particles, temperature)
 
     def init_params(self, state: SamplerState, **overrides: Any) -> PyTree:
-        """Return the move's params, which all particles share, with some fields overridden."""
+        """Return the move's params, which all particles share, with some fields overridden.
+
+        Given neither a step size nor a metric, `smc` sizes a built-in move's metric by the
+        spread of the particles. Otherwise the metric starts as the identity.
+        """
         move = self.mutation.move.unpack()
         if self.mutation.is_built_in:
+            if not overrides and self.selection.scheme is not None:
+                overrides = {"inverse_mass_matrix": rough_variances(state.particles)}
             return move.params_for(Layout.of(state.particles), overrides)
         position = take(state.particles, jnp.argmax(state.log_weights))
         kernel = kernel_of(move, self.path.at(state.temperature, position))
@@ -77,11 +84,15 @@ class Sampler(TemperingStep):
             check_values("The schedule in args", schedule, np.isfinite, "finite")
 
     def refresh(self, state: SamplerState) -> SamplerState:
-        """Evaluate this kernel's model at the particles, and clear any failure."""
+        """Evaluate this model at the particles, and clear failures that steps can mend."""
+        if not isinstance(state, SamplerState):
+            raise TypeError(f"state must come from kernel.init, but got a {type(state).__name__}.")
+        cleared = first_failure({Status.ZERO_WEIGHTS: jnp.isneginf(state.log_evidence)})
+        done = self.is_done(state)
         return state._replace(
-            cache=self._new_cache(state),
-            status=first_failure({Status.ZERO_WEIGHTS: jnp.isneginf(state.log_evidence)}),
+            status=cleared if done is None else jnp.where(done, state.status, cleared),
             ledger=state.ledger._replace(idle_steps=jnp.int32(0)),
+            cache=self._new_cache(state),
         )
 
     def status(self, state: SamplerState) -> jax.Array:

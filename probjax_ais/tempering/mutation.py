@@ -1,7 +1,5 @@
 """Moving a population at one temperature."""
 
-from typing import Any
-
 import jax.numpy as jnp
 
 from probjax_ais.core.packing import Packed

@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.pytrees import PyTree, fields_of
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.moves.ensemble import Starts
 from probjax_ais.moves.metropolis import MoveInfo
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
-from probjax_ais.population.particles import take, where
+from probjax_ais.population.particles import is_real, take, where
 from probjax_ais.tempering import health
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Target
@@ -55,12 +55,20 @@ def rejuvenate(
             new, target.combine(evaluation.values), take(state.particles, ancestors)
         )
     if isinstance(info.move, MoveInfo):
-        new = _count_rejections(new, info.move, mutation)
-        no_gradient = ~jnp.any(moved.has_gradient)
-        stuck = health.is_stuck(new, mutation, health.IDLE_STEPS_TO_STOP)
-        failure = first_failure({Status.INVALID_GRADIENT: no_gradient, Status.STUCK: stuck})
-        new = new._replace(status=or_else(new.status, failure))
-    return new, info
+        num_nan = jnp.round(info.move.nan_rate * health.num_proposals(new, mutation))
+        new = new._replace(num_nan_proposals=new.num_nan_proposals + num_nan)
+    # A discrete model may rightly freeze, and a move that proposes nothing may rightly stay.
+    if "acceptance_rate" in fields_of(info.move) and is_real(particles):
+        idle = health.is_idle(particles, moved.particles, info)
+        idle_steps = jnp.where(idle, new.ledger.idle_steps + 1, 0)
+        new = new._replace(ledger=new.ledger._replace(idle_steps=idle_steps))
+    failure = first_failure(
+        {
+            Status.INVALID_GRADIENT: ~jnp.any(moved.has_gradient),
+            Status.STUCK: health.is_stuck(new, mutation, health.IDLE_STEPS_TO_STOP),
+        }
+    )
+    return new._replace(status=or_else(new.status, failure)), info
 
 
 def _undo_invalid(state: SamplerState, logdensities: jax.Array, starts: PyTree) -> SamplerState:
@@ -70,13 +78,4 @@ def _undo_invalid(state: SamplerState, logdensities: jax.Array, starts: PyTree) 
         particles=where(invalid, starts, state.particles),
         status=first_failure({Status.INVALID_MOVE: jnp.any(invalid)}),
         ledger=state.ledger._replace(offender=take(state.particles, jnp.argmax(invalid))),
-    )
-
-
-def _count_rejections(state: SamplerState, info: MoveInfo, mutation: Mutation) -> SamplerState:
-    num_nan = jnp.round(info.nan_rate * health.num_proposals(state, mutation))
-    idle = info.acceptance_rate < health.IDLE_ACCEPTANCE
-    return state._replace(
-        num_nan_proposals=state.num_nan_proposals + num_nan,
-        ledger=state.ledger._replace(idle_steps=jnp.where(idle, state.ledger.idle_steps + 1, 0)),
     )

@@ -10,10 +10,6 @@ from probjax_ais.core.status import Status, first_failure
 from probjax_ais.population import weights
 from probjax_ais.tempering.state import SamplerState
 
-# Rounding puts a few honest draws on the edge of an open support. Dropping this share of
-# them changes log Z by no more than the share itself.
-_ROUNDED_OUT_SHARE = 1e-3
-
 
 class Reweighted(NamedTuple):
     """The state at the next temperature, which is sound only if its status allows.
@@ -40,8 +36,8 @@ def reweight(
     """Reweight particles whose `logdensities` gain `increments`; both have shape (n,)."""
     size = len(increments)
     live = weights.is_live(state.log_weights)
-    outside = live & jnp.isneginf(logdensities)
-    increments = jnp.where(logdensities < jnp.inf, increments, logdensities)
+    outside = live & jnp.isinf(logdensities)
+    increments = jnp.where(jnp.isnan(logdensities), jnp.nan, increments)
     # A weight of zero is final, whatever the later ratios would be.
     increments = jnp.where(live & ~outside, increments, -jnp.inf)
     nan = jnp.isnan(increments)
@@ -50,14 +46,15 @@ def reweight(
     # With a mean of 1, equal weights are exactly 0 in logs and round no increment.
     log_weights = (state.log_weights + math.log(size)) + increments
     peak = weights.peak(log_weights)
-    relative, shares = jnp.exp(log_weights - peak), jnp.exp(state.log_weights)
+    relative = jnp.exp(log_weights - peak)
     total = jnp.sum(relative)
 
     status = first_failure(
         {
             Status.INVALID_TEMPERATURE: ~jnp.all(jnp.isfinite(temperature)),
             Status.INVALID_DENSITY: jnp.isposinf(peak),
-            Status.OUTSIDE_SUPPORT: jnp.sum(shares, where=outside) > _ROUNDED_OUT_SHARE,
+            # Rounding puts a few honest draws on the edge of an open support.
+            Status.OUTSIDE_SUPPORT: ~weights.is_negligible(outside, state.log_weights),
             Status.STALLED: stalled,
             Status.ZERO_WEIGHTS: total == 0,
         }
@@ -72,7 +69,7 @@ def reweight(
         ledger=state.ledger._replace(evidence_remainder=remainder),
     )
     if reject_nan:
-        nan_share = jnp.sum(shares, where=nan)
+        nan_share = jnp.sum(jnp.exp(state.log_weights), where=nan)
         new = new._replace(nan_share=state.nan_share + (1 - state.nan_share) * nan_share)
     blame = jnp.where(outside, 1, 2 * jnp.isposinf(increments))
     return Reweighted(new, weights.ess_from_sums(total, jnp.sum(relative**2), size), blame)
