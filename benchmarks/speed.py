@@ -25,6 +25,7 @@ PROBLEMS = [
     ("sonar-61", models.sonar, 512, True, True),
     ("sonar-61", models.sonar, 2048, True, False),
 ]
+WITH_DENSE = ("gaussian-32", "logistic-9")
 HEADER = """\
 | Case | Ours, ms | Peer, ms | Speed-up (quartiles) | Over bare cost | Compile, s: ours, peer \
 | Memory, MB: ours, peer | log Z: ours, peer |
@@ -56,24 +57,26 @@ def cases() -> Iterator[tuple[str, str, Work]]:
                 group,
                 Work(model, num_particles, move, mode),
             )
+        if name in WITH_DENSE:
+            work = Work(model, num_particles, "hmc", "fixed", dense=True)
+            yield f"{name} {num_particles} fixed dense hmc", "Dense metric", work
 
 
 def measure(name: str, group: str, work: Work, budget: float) -> Row:
     """Print one case's line of the table."""
-    programs = ours(work), (tfp_ais if work.mode == "ais" else blackjax_smc)(work)
     keys = list(jax.random.split(jax.random.key(1), 51))
     particles = work.draw(jax.random.key(2))
-    (our_compile, our_bytes), (peer_compile, peer_bytes) = (
-        compile_cold(program, keys[0], particles) for program in programs
-    )
+    our_program, peer_program = ours(work), (tfp_ais if work.mode == "ais" else blackjax_smc)(work)
+    _, our_compile, our_bytes = compile_cold(our_program, keys[0], particles)
+    peer_program, peer_compile, peer_bytes = compile_cold(peer_program, keys[0], particles)
 
     def call(program: Program, round_number: int) -> Any:
         return program(keys[round_number], particles)[1:]
 
-    calls = [partial(call, program) for program in programs]
+    calls = [partial(call, program) for program in (our_program, peer_program)]
     num_steps = int(calls[0](0)[1])
     floor = bare_evaluations(work)
-    jax.block_until_ready((calls[1](0), floor(1)))
+    jax.block_until_ready(floor(1))
     times, outputs = interleave([*calls, lambda _: floor(num_steps)], budget)
     log_evidences, steps = np.moveaxis(np.array([pair[:2] for pair in outputs]), -1, 0)
     # Adaptive runs differ by chance in their number of steps, so charge all for the same.
@@ -82,7 +85,7 @@ def measure(name: str, group: str, work: Work, budget: float) -> Row:
     our_ms, peer_ms, bare_ms = 1e3 * np.median(times, axis=0)
     our_log_z, peer_log_z = np.median(log_evidences, axis=0)
     print(
-        f"| {name} | {our_ms:.1f} | {peer_ms:.1f} | {speed_up:.2f} ({low:.2f}-{high:.2f}) "
+        f"| {name} | {our_ms:.2f} | {peer_ms:.2f} | {speed_up:.2f} ({low:.2f}-{high:.2f}) "
         f"| {our_ms / bare_ms:.2f} | {our_compile:.2f}, {peer_compile:.2f} "
         f"| {our_bytes / 1e6:.3g}, {peer_bytes / 1e6:.3g} | {our_log_z:.2f}, {peer_log_z:.2f} |",
         flush=True,
@@ -94,7 +97,7 @@ def summarise(rows: list[Row]) -> None:
     """Print the geometric mean and the worst of each ratio."""
     print("\n| Peer over ours: geometric mean (worst) | Cases | Time | Compile | Memory |")
     print("|---|--:|--:|--:|--:|")
-    for prefix in ("SMC", "SMC, cheap", "SMC, costly", "AIS"):
+    for prefix in ("SMC", "SMC, cheap", "SMC, costly", "Dense metric", "AIS"):
         ratios = np.array([row[1:] for row in rows if row.group.startswith(prefix)])
         if len(ratios):
             cells = [f"{geometric_mean(column):.2f} ({column.min():.2f})" for column in ratios.T]
@@ -104,7 +107,7 @@ def summarise(rows: list[Row]) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="run only cases that match")
-    parser.add_argument("--seconds", type=float, default=2.0, help="time to spend on each case")
+    parser.add_argument("--seconds", type=float, default=1.0, help="time to spend on each case")
     options = parser.parse_args()
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}\n\n{HEADER}")
     chosen = (case for case in cases() if re.search(options.pattern, case[0]))

@@ -31,13 +31,13 @@ def interleave(
     return np.array(times), outputs
 
 
-def compile_cold(fn: Callable[..., Any], *args: Any) -> tuple[float, int]:
-    """Return the seconds to trace and compile from empty caches, and XLA's peak bytes."""
+def compile_cold(fn: Callable[..., Any], *args: Any) -> tuple[Any, float, int]:
+    """Compile from empty caches; return the program, the seconds taken and XLA's peak bytes."""
     jax.clear_caches()
     elapsed, compiled = seconds(lambda: jax.jit(fn).lower(*args).compile())
     memory = compiled.memory_analysis()
     parts = memory.argument_size_in_bytes, memory.output_size_in_bytes, memory.temp_size_in_bytes
-    return elapsed, sum(parts)
+    return compiled, elapsed, sum(parts)
 
 
 def geometric_mean(values: Sequence[float]) -> float:

@@ -1,5 +1,10 @@
+import os
+
 import jax
 import pytest
+
+# The tests spend most of their time compiling.
+os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
 
 
 @pytest.fixture(params=[False, True], ids=["float32", "float64"])

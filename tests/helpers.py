@@ -56,16 +56,20 @@ def sample(kernel, draw, schedule=None, *, key=KEY, start=0.0, params=(), cap=20
     return pa.run(run_key, kernel, state, params, len(schedule), args=(schedule,), **options)
 
 
-def replicate(kernel, draw, schedule=None, *, runs=32, allow=(), **options):
+def replicate(kernel, draw, schedule=None, *, runs=32, **options):
     """Return independent runs of `sample`, batched, having checked their statuses."""
-    keys = jax.random.split(KEY, runs)
-    results = jax.jit(jax.vmap(lambda k: sample(kernel, draw, schedule, key=k, **options)))(keys)
-    assert set(np.asarray(results.status)) <= {pa.Status.OK, *allow}
+
+    def one_run(key, particles):
+        return sample(kernel, lambda _: particles, schedule, key=key, **options)
+
+    draw_keys, run_keys = jax.random.split(KEY, (2, runs))
+    results = jax.jit(jax.vmap(one_run))(run_keys, jax.vmap(draw)(draw_keys))
+    assert set(np.asarray(results.status)) == {pa.Status.OK}
     return results
 
 
 def means(results, fn=lambda x: x):
-    return jax.vmap(lambda state: pa.expectation(state, fn))(results.state)
+    return jax.jit(jax.vmap(lambda state: pa.expectation(state, fn)))(results.state)
 
 
 def assert_estimates(estimates, exact, max_stderr):

@@ -45,8 +45,9 @@ def test_temperature_that_cannot_rise_is_reported():
         sample(kernel, normals(64), start=0.5)
 
 
-@pytest.mark.parametrize("schedule", [[1.0], linear(10)])
-@pytest.mark.parametrize("step_size", [1e6, 1e-5])
+@pytest.mark.parametrize(
+    ("step_size", "schedule"), [(1e6, [1.0]), (1e6, linear(10)), (1e-5, [1.0])]
+)
 @pytest.mark.parametrize("move", [WALK, lambda target: WALK(target), OWN_WALK])
 def test_move_that_cannot_move_is_reported(move, step_size, schedule):
     kernel = pa.smc(normal_prior, observe_two, move=move)

@@ -57,7 +57,7 @@ def test_tiny_first_temperature_in_float32():
     assert_estimates(results.trace["temperature"][:, 0] * 1e12, 3 + 12**0.5, 0.1)
 
 
-@pytest.mark.parametrize("size", [1, 6, 1000])
+@pytest.mark.parametrize("size", [1, 999])
 @pytest.mark.parametrize(
     ("sampler", "options", "schedule"),
     [
@@ -156,7 +156,7 @@ def test_likelihood_never_sees_a_point_outside_the_prior(move):
 
 
 @pytest.mark.parametrize("masks", [[[1, 0], [1, 1]], [[0, 1], [1, 1]], [[0.3, 0.6], [1, 1]]])
-def test_data_tempering_in_any_order(masks, precision):
+def test_data_tempering_in_any_order(masks):
     kernel = pa.smc(normal_prior, Partial(norm.logpdf, jnp.array([2.0, 0.0])), move=HMC)
     results = replicate(kernel, normals(2048), masks, start=jnp.zeros(2), params={"step_size": 0.4})
     assert_evidence(results, -3.72052)

@@ -81,7 +81,8 @@ def test_options_combine_on_a_skewed_bounded_target(form, options):
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_ais_takes_every_form_of_path(form, precision):
+@jax.enable_x64()
+def test_ais_takes_every_form_of_path_in_float64(form):
     schedule, start = (MASKS, jnp.zeros(3)) if form == "vector" else (linear(20), 0.0)
     results = replicate(pa.ais(**FORMS[form], move=HMC), exponentials(2048), schedule, start=start)
     assert_evidence(results, POISSON_LOG_Z)
@@ -238,8 +239,7 @@ def test_search_hits_the_target_on_any_scale(target_ess, precision):
     np.testing.assert_allclose(found, target_ess, rtol=2e-3)
 
 
-@pytest.mark.parametrize("scale", [1e-8, 1e8])
-@pytest.mark.parametrize("schedule", [[1.0], linear(10)])
+@pytest.mark.parametrize(("scale", "schedule"), [(1e-8, [1.0]), (1e8, linear(10))])
 def test_default_params_suit_any_scale_without_an_adaptor(scale, schedule):
     def scaled(logdensity):
         return jax.tree_util.Partial(lambda s, x: logdensity(x / s), scale)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.checks import check_count
@@ -24,7 +25,6 @@ def expectation(
         The self-normalised estimate, shaped like one value of `fn`.
 
     Example:
-        >>> import jax
         >>> from probjax_ais import ais, random_walk
         >>> kernel = ais(lambda x: -x**2 / 2, lambda x: 0.0, move=random_walk())
         >>> state = kernel.init(jax.random.key(0), jnp.array([1.0, 3.0]))
@@ -40,7 +40,16 @@ def expectation(
             f"state.log_weights has shape {log_weights.shape}, so the state holds several runs. "
             "Map expectation over them with jax.vmap."
         )
+    # `fn` stays outside any jit: it is often a new lambda, which would compile on every call.
+    weighted, relative = _without_zero_weights(population, log_weights)
+    return _average(particles.map_particles(fn, weighted, batch_size), relative)
+
+
+@jax.jit
+def _without_zero_weights(population: PyTree, log_weights: jax.Array) -> tuple[PyTree, jax.Array]:
     relative = weights.relative(log_weights)
     heaviest = particles.take(population, jnp.argmax(log_weights))
-    weighted = particles.where(relative > 0, population, heaviest)
-    return weights.average(particles.map_particles(fn, weighted, batch_size), relative)
+    return particles.where(relative > 0, population, heaviest), relative
+
+
+_average = jax.jit(weights.average)

@@ -37,8 +37,8 @@ def sweep(ensemble: Ensemble, num_moves: int, keep_all: bool) -> Moved:
         chains, totals, history = carry
         chains, report = advance(chains, index)
         if keep_all:
-            latest = ensemble.read(chains)
-            history = jax.tree.map(lambda old, x: old.at[:, index + 1].set(x), history, latest)
+            record = partial(jax.lax.dynamic_update_index_in_dim, index=index + 1, axis=1)
+            history = jax.tree.map(record, history, ensemble.read(chains))
         return chains, jax.tree.map(jnp.add, totals, report), history
 
     def make_room(first: jax.Array) -> jax.Array:

@@ -1,12 +1,10 @@
 """Noticing moves and densities that would give a wrong answer without any NaN."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.moves.batch import Evaluation
@@ -57,18 +55,17 @@ def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Arr
 
 def has_lost_precision(state: SamplerState, target: Target, evaluation: Evaluation) -> jax.Array:
     """Whether rounding changes a typical particle's log density by about a nat."""
-    live = weights.is_live(state.log_weights)
-
-    def rounding(coefficient: ArrayLike, values: jax.Array) -> jax.Array:
-        eps: Any = jnp.finfo(values.dtype).eps
-        if values.dtype != jnp.float32:  # A model may compute in float32 even in float64 mode.
-            is_narrow = jnp.all(values == values.astype(jnp.float32), where=live)
-            varies = jnp.any(values != values[jnp.argmax(live)], where=live)
-            eps = jnp.where(is_narrow & varies, jnp.finfo(jnp.float32).eps, eps)
-        return eps * jnp.abs(scale(coefficient, values))
-
-    errors = functools.reduce(jnp.maximum, map(rounding, target.coefficients, evaluation.values))
-    typical = jnp.sum(errors * jnp.exp(state.log_weights), where=live)
+    # A model may compute in float32 even in float64 mode.
+    outputs = jax.eval_shape(
+        lambda x: [jnp.asarray(output) * 1.0 for output in target.outputs(x)], state.ledger.offender
+    )
+    terms = map(scale, target.coefficients, evaluation.values)
+    errors = [
+        jnp.finfo(output.dtype).eps * jnp.abs(term)
+        for output, term in zip(outputs, terms, strict=True)
+    ]
+    worst = functools.reduce(jnp.maximum, errors)
+    typical = jnp.sum(worst * jnp.exp(state.log_weights), where=weights.is_live(state.log_weights))
     return jnp.isfinite(typical) & (typical >= 1)
 
 

@@ -44,6 +44,10 @@ class Target(Density):
         raise AttributeError(_PRIOR_PATH_ONLY.format("loglikelihood"))
 
     @abc.abstractmethod
+    def outputs(self, position: PyTree) -> tuple[ArrayLike, ...]:
+        """Return what the user's function behind each term returns, in its own dtype."""
+
+    @abc.abstractmethod
     def increments(self, leg: Leg, rows: Rows, known: Evaluation) -> Increments:
         """Prepare to reweight along `leg`, from this temperature, where terms are `known`."""
 
@@ -115,6 +119,9 @@ class _GeometricTarget(Target):
     def terms(self) -> tuple[Term, ...]:
         return scalar("logbase", self.path.logbase), scalar("logtarget", self.path.logtarget)
 
+    def outputs(self, position: PyTree) -> tuple[ArrayLike, ...]:
+        return self.path.logbase(position), self.path.logtarget(position)
+
     def increments(self, leg: Leg, rows: Rows, known: Evaluation) -> Increments:
         logbase, logtarget = known.values
         return lambda fraction: scale(leg.at(fraction) - leg.start, logtarget - logbase)
@@ -141,6 +148,9 @@ class _FunctionTarget(Target):
     @property
     def terms(self) -> tuple[Term, ...]:
         return (scalar("path", lambda x: self.path.function(x, self.temperature)),)
+
+    def outputs(self, position: PyTree) -> tuple[ArrayLike, ...]:
+        return (self.path.function(position, self.temperature),)
 
     def increments(self, leg: Leg, rows: Rows, known: Evaluation) -> Increments:
         def gain(fraction: jax.Array) -> jax.Array:
