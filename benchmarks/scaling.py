@@ -87,7 +87,7 @@ JOBS = {
     "3 leaves": partial(many_leaves, 3),
     "30 leaves": partial(many_leaves, 30),
     "1e5 particles and observations": partial(large_data, 100_000, False),
-    "1e5 particles and observations, data tempering": partial(large_data, 100_000, True),
+    "2e4 particles and observations, data tempering": partial(large_data, 20_000, True),
 }
 
 
