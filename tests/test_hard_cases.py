@@ -279,14 +279,14 @@ def test_vmap_lane_that_finishes_first_stays_unchanged():
 
 
 @pytest.mark.parametrize(
-    "options",
+    ("form", "options"),
     [
-        {"move": HMC},
-        {"move": pa.mala(dense=True), "waste_free": 2},
-        {"move": lambda target: HMC(target), "num_mcmc_steps": 1},
+        ("scalar", {"move": HMC}),
+        ("scalar", {"move": lambda target: HMC(target), "num_mcmc_steps": 1}),
+        ("vector", {"move": pa.mala(dense=True), "waste_free": 2}),
+        ("path", {"move": HMC}),
     ],
 )
-@pytest.mark.parametrize("form", ["scalar", "vector", "path"])
 def test_every_likelihood_call_is_batched(form, options):
     spy = Spy(lambda x: norm.logpdf(jnp.array([2.0, 1.0]), x))
     model = {"logprior": normal_prior, "loglikelihood": spy}

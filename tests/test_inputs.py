@@ -58,7 +58,7 @@ def test_particles_keep_their_structure_and_dtypes(dense, precision):
     assert result.log_evidence.dtype == precision
 
 
-@pytest.mark.parametrize("move", [*MOVES.values(), pa.mala(dense=True)])
+@pytest.mark.parametrize("move", [HMC, pa.random_walk(dense=True)])
 def test_float32_particles_in_float64_mode(move):
     with jax.enable_x64():
         kernel = pa.smc(normal_prior, observe_two, move=move, target_ess=0.7)

@@ -89,7 +89,7 @@ def test_hmc_does_not_resonate(half_periods):
 
 
 @pytest.mark.parametrize(("move", "rate"), [("hmc", 0.65), ("mala", 0.574), ("random_walk", 0.234)])
-def test_single_chain_tunes_itself_and_samples(move, rate, precision):
+def test_single_chain_tunes_itself_and_samples(move, rate):
     chain = MOVES[move](lambda x: skewed(jnp.stack([x["a"], x["b"]])))
     state = chain.init(KEY, {"a": 1.0, "b": 0.0})
     params = chain.init_params(state, step_size=0.01)

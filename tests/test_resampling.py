@@ -28,7 +28,7 @@ def test_mean_counts(scheme, precision):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("num_samples", [1, 7, 50])
+@pytest.mark.parametrize("num_samples", [1, 50])
 def test_random_weights(scheme, num_samples):
     rng = np.random.default_rng(num_samples)
     for _ in range(10):

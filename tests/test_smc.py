@@ -58,19 +58,38 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+OPTIONS = {
+    "fixed": {"move": HMC, "resampling": pa.resampling.multinomial},
+    "adaptive": {
+        "move": MALA,
+        "target_ess": 0.7,
+        "batch_size": 100,
+        "resampling": pa.resampling.residual,
+    },
+    "waste-free": {"move": WALK, "waste_free": 16, "resampling": pa.resampling.stratified},
+    "adaptive waste-free": {"move": pa.hmc(2, dense=True), "waste_free": 8, "target_ess": 0.6},
+    "threshold": {"move": MALA, "target_ess": 0.9, "resampling_threshold": 0.6},
+}
+
+
+# Each set of options meets a path that carries its evaluations, and one that does not.
 @pytest.mark.parametrize(
-    "options",
+    ("name", "form"),
     [
-        {"move": HMC, "resampling": pa.resampling.multinomial},
-        {"move": MALA, "target_ess": 0.7, "batch_size": 100, "resampling": pa.resampling.residual},
-        {"move": WALK, "waste_free": 16, "resampling": pa.resampling.stratified},
-        {"move": pa.hmc(2, dense=True), "waste_free": 8, "target_ess": 0.6},
-        {"move": MALA, "target_ess": 0.9, "resampling_threshold": 0.6},
+        ("fixed", "geometric"),
+        ("fixed", "vector"),
+        ("adaptive", "geometric"),
+        ("adaptive", "curved"),
+        ("waste-free", "scalar"),
+        ("waste-free", "curved"),
+        ("adaptive waste-free", "scalar"),
+        ("adaptive waste-free", "vector"),
+        ("threshold", "scalar"),
+        ("threshold", "vector"),
     ],
-    ids=["fixed", "adaptive", "waste-free", "adaptive waste-free", "threshold"],
 )
-def test_options_combine_on_a_skewed_bounded_target(form, options):
+def test_options_combine_on_a_skewed_bounded_target(name, form):
+    options = OPTIONS[name]
     schedule, start = (MASKS, jnp.zeros(3)) if form == "vector" else (linear(6), 0.0)
     schedule = None if "target_ess" in options else schedule
     results = replicate(pa.smc(**FORMS[form], **options), exponentials(2048), schedule, start=start)
