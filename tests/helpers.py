@@ -42,6 +42,14 @@ def exact_g_draw(key, x, target):
     return 2 * b / (1 + b) + jax.random.normal(key, x.shape) / jnp.sqrt(1 + b)
 
 
+def walk(key, x, target, params):
+    step_key, accept_key = jax.random.split(key)
+    proposal = x + params["step_size"] * jax.random.normal(step_key, x.shape)
+    rate = jnp.minimum(1, jnp.exp(target(proposal) - target(x)))
+    accepted = jax.random.uniform(accept_key) < rate
+    return jnp.where(accepted, proposal, x), {"acceptance_rate": rate, "accepted": accepted}
+
+
 STAY = pa.custom_move(lambda key, x, target: x)
 
 

@@ -24,19 +24,13 @@ from tests.helpers import (
     observe_two,
     replicate,
     sample,
+    walk,
 )
 
 HMC, MALA, WALK = MOVES.values()
 
 
-def own_walk(key, x, target, params):
-    step_key, accept_key = jax.random.split(key)
-    proposal = x + params["step_size"] * jax.random.normal(step_key)
-    accepted = jax.random.exponential(accept_key) > target(x) - target(proposal)
-    return jnp.where(accepted, proposal, x), {"acceptance_rate": accepted}
-
-
-OWN_WALK = pa.custom_move(own_walk, params={"step_size": 1.0})
+OWN_WALK = pa.custom_move(walk, params={"step_size": 1.0})
 
 
 def test_temperature_that_cannot_rise_is_reported():

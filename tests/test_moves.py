@@ -22,6 +22,7 @@ from tests.helpers import (
     observe_two,
     replicate,
     sample,
+    walk,
 )
 
 METRICS = {"diagonal": np.array([2.0, 0.7]), "dense": np.array([[2.0, 0.9], [0.9, 0.8]])}
@@ -122,23 +123,15 @@ def test_invalid_proposals_are_rejected_and_counted(value):
     assert state.num_nan_proposals == np.sum(state.particles == 0) > 400
 
 
-def walk(key, x, target, params):
-    step_key, accept_key = jax.random.split(key)
-    proposal = x + params["scale"] * jax.random.normal(step_key)
-    rate = jnp.minimum(1, jnp.exp(target(proposal) - target(x)))
-    accepted = jax.random.uniform(accept_key) < rate
-    return jnp.where(accepted, proposal, x), {"acceptance_rate": rate, "accepted": accepted}
-
-
 def test_custom_params_are_tuned_and_info_is_averaged(precision):
-    adaptor = pa.acceptance_rate_adaptor(0.44, parameter="scale")
-    move = pa.custom_move(walk, params={"scale": 1.0}, adaptor=adaptor)
+    adaptor = pa.acceptance_rate_adaptor(0.44, parameter="step_size")
+    move = pa.custom_move(walk, params={"step_size": 1.0}, adaptor=adaptor)
     kernel = pa.smc(normal_prior, observe_two, move=move)
     result = sample(
-        kernel, normals(1024), np.minimum(2 * linear(60), 1), params={"scale": 20.0},
+        kernel, normals(1024), np.minimum(2 * linear(60), 1), params={"step_size": 20.0},
         adaptor=kernel.default_adaptation(), collect=("accepted", "acceptance_rate"),
     )  # fmt: skip
-    assert abs(result.params["scale"] - 2.42 * 0.5**0.5) < 0.1
+    assert abs(result.params["step_size"] - 2.42 * 0.5**0.5) < 0.1
     np.testing.assert_allclose(result.trace["accepted"], result.trace["acceptance_rate"], atol=0.02)
 
 

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.pytrees import PyTree, fields_of
+from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.density import scale
 from probjax_ais.population import weights
 from probjax_ais.population.layout import Layout
-from probjax_ais.population.particles import count, take
+from probjax_ais.population.particles import count, is_real, take
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Target
 from probjax_ais.tempering.state import SamplerInfo, SamplerState
@@ -22,7 +23,7 @@ _IDLE_ACCEPTANCE = 1e-3
 _TIMID_ACCEPTANCE, _TIMID_REACH = 0.99, 1e-5
 _NUM_PROBES = 32
 # An adaptor needs a step or two to recover from a poor first guess.
-IDLE_STEPS_TO_STOP = 3
+_IDLE_STEPS_TO_STOP = 3
 # Fewer proposals than this may all be rejected by chance.
 _MIN_IDLE_PROPOSALS = 256
 
@@ -33,7 +34,34 @@ def num_proposals(state: SamplerState, mutation: Mutation) -> jax.Array:
     return num_live * (mutation.num_moves / mutation.chain_length)
 
 
-def is_idle(starts: PyTree, ends: PyTree, info: SamplerInfo) -> jax.Array:
+def count_idle_steps(state: SamplerState, starts: PyTree, info: SamplerInfo) -> SamplerState:
+    """Note whether the moves from `starts` to this state went next to nowhere."""
+    # A discrete model may rightly freeze, and a move that proposes nothing may rightly stay.
+    if "acceptance_rate" not in fields_of(info.move) or not is_real(starts):
+        return state
+    steps = jnp.where(_is_idle(starts, state.particles, info), state.ledger.idle_steps + 1, 0)
+    return state._replace(ledger=state.ledger._replace(idle_steps=steps))
+
+
+def check_moves(
+    state: SamplerState,
+    before: Target,
+    evaluation: Evaluation,
+    has_gradient: jax.Array,
+    mutation: Mutation,
+) -> SamplerState:
+    """Give a population that has just been moved the status that it deserves."""
+    failure = first_failure(
+        {
+            Status.INVALID_GRADIENT: ~jnp.any(has_gradient),
+            Status.STUCK: is_stuck(state, mutation, _IDLE_STEPS_TO_STOP),
+            Status.SUPPORT_GREW: _has_grown_support(state, before, evaluation),
+        }
+    )
+    return state._replace(status=or_else(state.status, failure))
+
+
+def _is_idle(starts: PyTree, ends: PyTree, info: SamplerInfo) -> jax.Array:
     """Whether real-valued chains went next to nowhere; `ends` may hold all their states."""
     num_chains = count(starts)
     probes = np.linspace(0, num_chains - 1, min(num_chains, _NUM_PROBES)).astype(np.int32)
@@ -69,7 +97,7 @@ def has_lost_precision(state: SamplerState, target: Target, evaluation: Evaluati
     return jnp.isfinite(typical) & (typical >= 1)
 
 
-def has_grown_support(state: SamplerState, before: Target, evaluation: Evaluation) -> jax.Array:
+def _has_grown_support(state: SamplerState, before: Target, evaluation: Evaluation) -> jax.Array:
     """Whether moves have found mass where the density `before` had none.
 
     It shows only where the terms at hand serve that temperature too.

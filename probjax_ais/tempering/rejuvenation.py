@@ -3,13 +3,13 @@
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import PyTree, fields_of
-from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.status import Status, first_failure
 from probjax_ais.moves.ensemble import Starts
 from probjax_ais.moves.metropolis import MoveInfo
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
-from probjax_ais.population.particles import is_real, take, where
+from probjax_ais.population.particles import take, where
 from probjax_ais.tempering import health
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Target
@@ -22,13 +22,16 @@ def rejuvenate(
     key: jax.Array,
     reweighted: Reweighted,
     params: PyTree,
-    target: Target,
+    targets: tuple[Target, Target],
     cache: Cache,
     selection: Selection,
     mutation: Mutation,
 ) -> tuple[SamplerState, SamplerInfo]:
-    """Return the next population at the same temperature, and what happened on the way."""
-    state, ess, _ = reweighted
+    """Return the next population, and what happened on the way.
+
+    `targets` are the densities before and after the reweighting.
+    """
+    (state, ess, _), (before, target) = reweighted, targets
     size = len(state.log_weights)
     selected = selection.apply(key, state.log_weights, ess, mutation.num_chains(size))
     particles, evaluation = state.particles, cache.evaluation
@@ -57,18 +60,8 @@ def rejuvenate(
     if isinstance(info.move, MoveInfo):
         num_nan = jnp.round(info.move.nan_rate * health.num_proposals(new, mutation))
         new = new._replace(num_nan_proposals=new.num_nan_proposals + num_nan)
-    # A discrete model may rightly freeze, and a move that proposes nothing may rightly stay.
-    if "acceptance_rate" in fields_of(info.move) and is_real(particles):
-        idle = health.is_idle(particles, moved.particles, info)
-        idle_steps = jnp.where(idle, new.ledger.idle_steps + 1, 0)
-        new = new._replace(ledger=new.ledger._replace(idle_steps=idle_steps))
-    failure = first_failure(
-        {
-            Status.INVALID_GRADIENT: ~jnp.any(moved.has_gradient),
-            Status.STUCK: health.is_stuck(new, mutation, health.IDLE_STEPS_TO_STOP),
-        }
-    )
-    return new._replace(status=or_else(new.status, failure)), info
+    new = health.count_idle_steps(new, particles, info)
+    return health.check_moves(new, before, evaluation, moved.has_gradient, mutation), info
 
 
 def _undo_invalid(state: SamplerState, logdensities: jax.Array, starts: PyTree) -> SamplerState:

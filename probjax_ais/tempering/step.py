@@ -8,12 +8,11 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
-from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.core.status import Status
 from probjax_ais.core.trace import blank
 from probjax_ais.moves.batch import Rows
 from probjax_ais.population import weights
 from probjax_ais.population.particles import take
-from probjax_ais.tempering import health
 from probjax_ais.tempering.leg import Leg
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Path, Target
@@ -59,16 +58,11 @@ class TemperingStep:
             return _only_if(running, advance_afresh, lambda: state)
 
         reweighted = self._reweight(state, temperature)
-        target, cache = self._locate(reweighted.state)
+        before, cache = self._locate(state)
+        targets = before, self._locate(reweighted.state)[0]
 
         def resample_and_move() -> Outcome:
-            new, info = rejuvenate(
-                key, reweighted, params, target, cache, self.selection, self.mutation
-            )
-            before, evaluation = self._locate(state)[0], self._locate(new)[1].evaluation
-            grew = health.has_grown_support(new, before, evaluation)
-            status = or_else(new.status, first_failure({Status.SUPPORT_GREW: grew}))
-            return new._replace(status=status), info
+            return rejuvenate(key, reweighted, params, targets, cache, self.selection, self.mutation)
 
         proceeds = running & (reweighted.state.status == Status.OK)
         return _only_if(proceeds, resample_and_move, lambda: _halt(state, reweighted, running))
