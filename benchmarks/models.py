@@ -26,8 +26,21 @@ class Model(NamedTuple):
     step_size: float
     log_evidence: float | None = None
 
+    def sample_one(self, key: jax.Array) -> Any:
+        """Draw one particle, as `infer` wants."""
+        return jax.tree.map(lambda leaf: leaf[0], self.sample_prior(key, 1))
 
-def _with_normal_prior(
+
+def read_table(name: str, publisher: str) -> np.ndarray:
+    """Return the cells of a public data set, as text."""
+    if not (DATA / name).exists():
+        raise MissingData(
+            f"{name} is published by {publisher}. Set PROBJAX_AIS_DATA to the folder that holds it."
+        )
+    return np.loadtxt(DATA / name, delimiter=",", dtype=str)
+
+
+def with_normal_prior(
     scales: np.ndarray, loglikelihood: Any, step_size: float, log_evidence: float | None = None
 ) -> Model:
     return Model(
@@ -51,7 +64,7 @@ def gaussian(size: int, correlation: float = 0.0) -> Model:
             return norm.logpdf(x, 1.0, 0.7).sum()
         return -(x - 1) @ precision @ (x - 1) / 2 - log_scale
 
-    return _with_normal_prior(np.ones(size), loglikelihood, 0.4 * size**-0.25, exact)
+    return with_normal_prior(np.ones(size), loglikelihood, 0.4 * size**-0.25, exact)
 
 
 def eight_schools() -> Model:
@@ -77,7 +90,7 @@ def eight_schools() -> Model:
     return Model(logprior, loglikelihood, sample_prior, 0.4, -31.311347)
 
 
-def _logistic_likelihood(inputs: np.ndarray, labels: np.ndarray) -> Callable[[Any], jax.Array]:
+def logistic_likelihood(inputs: np.ndarray, labels: np.ndarray) -> Callable[[Any], jax.Array]:
     design = np.column_stack([np.ones(len(inputs)), inputs])
     signed = jnp.asarray(np.where(labels[:, None], design, -design))
     return lambda x: jax.nn.log_sigmoid(signed @ x).sum()
@@ -88,20 +101,15 @@ def logistic(num_rows: int = 768, size: int = 9) -> Model:
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(num_rows, size - 1))
     labels = inputs @ rng.normal(size=size - 1) / 2 > rng.logistic(size=num_rows)
-    return _with_normal_prior(
-        np.ones(size), _logistic_likelihood(inputs, labels), 1.4 / num_rows**0.5
+    return with_normal_prior(
+        np.ones(size), logistic_likelihood(inputs, labels), 1.4 / num_rows**0.5
     )
 
 
 def sonar() -> Model:
     """Logistic regression on Gorman and Sejnowski's sonar returns: 208 rows, 61 weights."""
-    if not (DATA / "sonar.csv").exists():
-        raise MissingData(
-            "sonar.csv is published by the UCI Machine Learning Repository as 'Connectionist "
-            "Bench (Sonar, Mines vs. Rocks)'. Set PROBJAX_AIS_DATA to the folder that holds it."
-        )
-    table = np.loadtxt(DATA / "sonar.csv", delimiter=",", dtype=str)
+    table = read_table("sonar.csv", "the UCI Machine Learning Repository")
     inputs = table[:, :-1].astype(float)
     inputs = 0.5 * (inputs - inputs.mean(0)) / inputs.std(0)
-    likelihood = _logistic_likelihood(inputs, table[:, -1] == "M")
-    return _with_normal_prior(np.array([20.0] + [5.0] * 60), likelihood, 0.1, -125.447)
+    likelihood = logistic_likelihood(inputs, table[:, -1] == "M")
+    return with_normal_prior(np.array([20.0] + [5.0] * 60), likelihood, 0.1, -125.447)

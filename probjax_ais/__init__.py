@@ -1,6 +1,6 @@
 """Annealed importance sampling and sequential Monte Carlo on JAX."""
 
-from probjax_ais import resampling
+from probjax_ais import resampling, support
 from probjax_ais.adaptation.acceptance import acceptance_rate_adaptor
 from probjax_ais.adaptation.compose import compose_adaptors
 from probjax_ais.adaptation.metric import particle_adaptor
@@ -11,6 +11,13 @@ from probjax_ais.core.status import InferenceError, Status
 from probjax_ais.diagnostics.expectation import expectation
 from probjax_ais.diagnostics.population import population_diagnostics
 from probjax_ais.diagnostics.replicates import summarize_replicates
+from probjax_ais.inference.api import infer
+from probjax_ais.inference.bridge import Origin
+from probjax_ais.inference.comparison import Comparison, compare
+from probjax_ais.inference.model import Reference
+from probjax_ais.inference.plan import Plan
+from probjax_ais.inference.result import Inference
+from probjax_ais.moves.crank_nicolson import PcnParams, pcn
 from probjax_ais.moves.custom import custom_move
 from probjax_ais.moves.hamiltonian import hmc, mala
 from probjax_ais.moves.params import MoveParams
@@ -21,9 +28,15 @@ from probjax_ais.tempering.state import SamplerInfo, SamplerState
 
 __all__ = [
     "Adaptor",
+    "Comparison",
+    "Inference",
     "InferenceError",
     "Kernel",
     "MoveParams",
+    "Origin",
+    "PcnParams",
+    "Plan",
+    "Reference",
     "Result",
     "SamplerInfo",
     "SamplerState",
@@ -31,17 +44,21 @@ __all__ = [
     "Target",
     "acceptance_rate_adaptor",
     "ais",
+    "compare",
     "compose_adaptors",
     "custom_move",
     "expectation",
     "geometric_path",
     "hmc",
+    "infer",
     "mala",
     "particle_adaptor",
+    "pcn",
     "population_diagnostics",
     "random_walk",
     "resampling",
     "run",
     "smc",
     "summarize_replicates",
+    "support",
 ]

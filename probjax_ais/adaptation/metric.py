@@ -8,7 +8,7 @@ import numpy as np
 
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, fields_of, get_field, replace_params
-from probjax_ais.population import halves, weights
+from probjax_ais.population import halves, moments, weights
 from probjax_ais.population.layout import Layout
 
 _LOG2_GAP_OF_STANDARD_NORMAL = -np.euler_gamma / math.log(4)
@@ -20,6 +20,7 @@ def particle_adaptor() -> Adaptor:
     A matrix of shape (d,) becomes their variances. One of shape (d, d) becomes their
     covariance, and each half of the population is then moved with the other half's, which
     keeps log Z from being biased. A coordinate that does not vary keeps its old scale.
+    The mean of `pcn` is fitted in the same way.
 
     Example:
         >>> from probjax_ais import random_walk, smc
@@ -47,7 +48,8 @@ def rough_variances(particles: PyTree) -> jax.Array:
     columns = Layout.of(particles).to_columns(particles)
     log_gaps = jnp.log2(jnp.abs(columns - jnp.roll(columns, columns.shape[1] // 2, axis=1)))
     typical = jnp.mean(log_gaps, axis=1, where=jnp.isfinite(log_gaps))
-    return _usable(4 ** jnp.round(typical - _LOG2_GAP_OF_STANDARD_NORMAL), jnp.ones_like(typical))
+    variances = 4 ** jnp.round(typical - _LOG2_GAP_OF_STANDARD_NORMAL)
+    return moments.usable(variances, jnp.ones_like(typical))
 
 
 def _fit_if_population(
@@ -72,7 +74,7 @@ def _fit_population(
     columns = layout.to_columns(particles)
     relative = weights.relative(state.log_weights).astype(layout.dtype)
     if old.ndim == 1:
-        variances = _usable(jnp.sum(_deviations(columns, relative) ** 2, axis=1), old)
+        variances = moments.variances(columns, relative, old)
         return None, replace_params(params, inverse_mass_matrix=variances.astype(old.dtype))
 
     if fields_of(params).get("half_factors") is None:
@@ -81,33 +83,9 @@ def _fit_population(
             "log Z. Add half_factors=jnp.stack([jnp.eye(d)] * 2) to the params, and the "
             "sampler gives each half of the population the other half's matrix."
         )
-    covariances = jax.vmap(_covariance, (0, 0, None))(
-        halves.split(columns, axis=1), halves.split_weights(relative), jnp.diag(old)
-    )
-    return None, halves.cross_fit(params, covariances.astype(old.dtype))
-
-
-def _deviations(columns: jax.Array, relative: jax.Array) -> jax.Array:
-    """Return a (d, n) matrix whose product with its transpose is the covariance."""
-    shares = relative / jnp.sum(relative)
-    # Measured from one particle, a constant coordinate is exactly zero.
-    shifted = jnp.where(relative > 0, columns - columns[:, jnp.argmax(relative), None], 0)
-    return (shifted - jnp.sum(shares * shifted, axis=1, keepdims=True)) * jnp.sqrt(shares)
-
-
-def _usable(variances: jax.Array, old: jax.Array) -> jax.Array:
-    return jnp.where(jnp.isfinite(variances) & (variances > 0), variances, old)
-
-
-def _covariance(columns: jax.Array, relative: jax.Array, old_variances: jax.Array) -> jax.Array:
-    """Return a covariance that is positive definite however few the particles."""
-    deviations = _deviations(columns, relative)
-    covariance = jnp.matmul(deviations, deviations.T, precision="highest")
-    size = len(columns)
-    num_effective = jnp.sum(relative) ** 2 / jnp.sum(relative**2)
-    # Shrinking correlations, unlike adding jitter, does not depend on the coordinates' units.
-    shrinkage = jnp.clip((size / num_effective) ** 2, 4 * size * jnp.finfo(columns.dtype).eps, 1)
-    shrunk = jnp.nan_to_num((1 - shrinkage) * covariance, posinf=0, neginf=0)
-    return jnp.where(
-        jnp.eye(size, dtype=bool), _usable(jnp.diag(covariance), old_variances), shrunk
-    )
+    both = halves.split(columns, axis=1), halves.split_weights(relative)
+    covariances = jax.vmap(moments.covariance, (0, 0, None))(*both, jnp.diag(old))
+    params = halves.cross_fit(params, covariances.astype(old.dtype))
+    if "half_shifts" in fields_of(params):
+        params = halves.cross_fit_means(params, jax.vmap(moments.mean)(*both))
+    return None, params

@@ -13,6 +13,12 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def check_key(key: Any) -> None:
+    """Refuse a seed, or anything else that is not an array, in place of a random key."""
+    if not isinstance(key, jax.Array | np.ndarray):
+        raise TypeError(f"key must be a random key, such as jax.random.key(0), but got {key!r}.")
+
+
 def check_count(name: str, value: Any, minimum: int = 1) -> int:
     """Return `value` as an int, if it is a Python integer of at least `minimum`."""
     if not isinstance(value, Integral) or isinstance(value, bool):

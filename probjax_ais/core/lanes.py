@@ -4,9 +4,16 @@ Given a batched condition, JAX's own while loop copies its whole carry in every 
 trace buffers included. These two flags keep the condition and the step index unbatched.
 """
 
+from collections.abc import Callable
+from typing import TypeVar
+
 import jax
 import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
+
+from probjax_ais.core.pytrees import select
+
+T = TypeVar("T")
 
 
 @custom_vmap
@@ -29,3 +36,10 @@ def in_this_lane(flag: jax.Array) -> jax.Array:
 @in_this_lane.def_vmap
 def _keep_lanes(size: int, batched: list[bool], flag: jax.Array) -> tuple[jax.Array, bool]:
     return flag, batched[0]
+
+
+def when(flag: jax.Array, change: Callable[[T], T], value: T) -> T:
+    """Apply `change` if `flag`. Unlike `cond` under `vmap`, skip it if no lane wants it."""
+    return jax.lax.cond(
+        in_any_lane(flag), lambda: select(in_this_lane(flag), change(value), value), lambda: value
+    )

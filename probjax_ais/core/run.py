@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probjax_ais.core.checks import check_count, is_traced
+from probjax_ais.core.checks import check_count, check_key, is_traced
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.loop import drive
 from probjax_ais.core.packing import pack
@@ -67,8 +67,7 @@ def run(
         (20, 3)
     """
     num_steps, thin = check_count("num_steps", num_steps), check_count("thin", thin)
-    if not isinstance(key, jax.Array | np.ndarray):
-        raise TypeError(f"key must be a random key, such as jax.random.key(0), but got {key!r}.")
+    check_key(key)
     _check_parts(kernel, adaptor, params_schedule)
     args = _as_args(args)
     _check_rows("args", args, num_steps)

@@ -31,6 +31,10 @@ class Status(enum.IntEnum):
     STUCK = 9
     PRECISION_LOST = 10
     SUPPORT_GREW = 11
+    PRIOR_MISMATCH = 12
+    HEAVY_TAILS = 13
+    ROUTES_DISAGREE = 14
+    UNEXPLORED = 15
 
     @property
     def message(self) -> str:
@@ -50,12 +54,13 @@ _MESSAGES = {
     ),
     Status.INVALID_DENSITY: (
         "A log density is NaN or +inf at a live particle. Mend the model there; if NaN "
-        "stands for zero likelihood, give the sampler on_nan='reject'."
+        "stands for zero likelihood, pass on_nan='reject'."
     ),
     Status.OUTSIDE_SUPPORT: (
         "Starting points lie outside the support of the starting density, or on its edge: "
         "their log density is infinite. Draw them from the prior, or from the path at its "
-        "first temperature. If draws round onto the edge, reparametrise or use float64."
+        "first temperature, and within any declared support. If draws round onto the edge, "
+        "reparametrise or use float64."
     ),
     Status.INVALID_TEMPERATURE: "A temperature is NaN or infinite. Mend the schedule.",
     Status.STALLED: (
@@ -86,7 +91,26 @@ _MESSAGES = {
         "count. Use a base that is positive wherever the target is, and do not fall to "
         "temperature 0 from a likelihood that has zeros."
     ),
+    Status.PRIOR_MISMATCH: (
+        "The draws of sample_prior do not follow logprior, or those of a reference do not "
+        "follow its logdensity. Make the two describe the same law."
+    ),
+    Status.HEAVY_TAILS: (
+        "A few runs carry most of the weight, so no error bar can be trusted: the moves do not "
+        "mix, or the runs are too short. Raise max_evaluations, declare the support, "
+        "reparametrise, or pass a better move or reference."
+    ),
+    Status.ROUTES_DISAGREE: (
+        "Annealing from the prior found far more evidence than the final route did, which "
+        "must have missed a mode. Raise max_evaluations or num_particles, or pass a reference."
+    ),
+    Status.UNEXPLORED: (
+        "Too few independent runs from the prior reached the posterior that was found, so "
+        "other modes may have been missed. Raise max_evaluations, narrow the prior, or pass a "
+        "reference that covers every mode."
+    ),
 }
+BLAMES_A_PARTICLE = (Status.INVALID_DENSITY, Status.OUTSIDE_SUPPORT, Status.INVALID_MOVE)
 
 
 def first_failure(failures: Mapping[Status, ArrayLike]) -> jax.Array:
@@ -107,7 +131,7 @@ class InferenceError(RuntimeError):
 
     Attributes:
         status: The `Status`.
-        result: The partial result. A new run can continue from its state.
+        result: The partial result. After `run`, a new run can continue from its state.
     """
 
     def __init__(self, result: Any, details: str = "") -> None:
@@ -117,5 +141,6 @@ class InferenceError(RuntimeError):
         self.details = details
 
     def __str__(self) -> str:
-        heading = f"{self.status.name} after {self.result.num_steps_taken} steps."
+        steps = getattr(self.result, "num_steps_taken", None)
+        heading = self.status.name + ("." if steps is None else f" after {steps} steps.")
         return f"{heading} {self.status.message} {self.details}".strip()

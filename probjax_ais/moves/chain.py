@@ -5,10 +5,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from probjax_ais.adaptation.acceptance import acceptance_rate_adaptor
 from probjax_ais.adaptation.compose import compose_adaptors
-from probjax_ais.adaptation.metric import population_only_adaptor
+from probjax_ais.adaptation.metric import population_only_adaptor, rough_variances
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
@@ -16,14 +17,16 @@ from probjax_ais.core.status import Status, first_failure
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.density import Density, LogDensity, PlainDensity
 from probjax_ais.moves.metropolis import Landscape, MoveInfo, Points, Proposal, metropolis_step
-from probjax_ais.moves.params import Metric, MoveParams, make_params
+from probjax_ais.moves.params import MoveParams, make_params
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
+from probjax_ais.population.particles import lift
 
 
 class MetropolisMove(Proposal):
     """A move with a step size and a metric, which samplers apply to all particles at once."""
 
+    any_path: ClassVar[bool] = True
     needs_gradients: ClassVar[bool]
     target_acceptance: ClassVar[float]
     dense: bool
@@ -36,11 +39,25 @@ class MetropolisMove(Proposal):
         """Return the kernel of a single chain that targets the log density `target`."""
         return MetropolisChain(self, pack_function("target", target))
 
-    def params_for(self, layout: Layout, overrides: dict[str, Any]) -> MoveParams:
+    def params_for(self, layout: Layout, overrides: dict[str, Any]) -> Any:
         """Return the params for particles of this layout."""
         return make_params(
             layout, self.default_step_size(max(layout.size, 1)), self.dense, overrides
         )
+
+    def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
+        """Return first params that suit the scales of a population."""
+        return {"inverse_mass_matrix": rough_variances(particles)}
+
+    def adaptor(self) -> Adaptor:
+        """Tune the step size by the acceptance rate and, in a sampler, the metric too."""
+        return compose_adaptors(
+            population_only_adaptor(), acceptance_rate_adaptor(self.target_acceptance)
+        )
+
+    def num_evaluations(self, params: Any) -> ArrayLike:
+        """Return how often one move evaluates the density or its gradient."""
+        return 1
 
 
 class ChainState(NamedTuple):
@@ -70,23 +87,21 @@ class MetropolisChain:
 
     def init_params(self, state: ChainState, **overrides: Any) -> MoveParams:
         """Return `MoveParams`; `step_size` and `inverse_mass_matrix` may be overridden."""
-        return self.move.params_for(Layout.of(jax.eval_shape(_lift, state.position)), overrides)
+        return self.move.params_for(Layout.of(jax.eval_shape(lift, state.position)), overrides)
 
     def step(
         self, key: jax.Array, state: ChainState, params: MoveParams
     ) -> tuple[ChainState, MoveInfo]:
         """Make one proposal, and accept or reject it."""
         landscape, columns = self._locate(state.position)
-        metric = Metric.of(params, landscape.layout)
+        prepared = self.move.prepare(params, landscape.layout)
         current = Points(columns, state.evaluation)
-        points, info = metropolis_step(self.move, Noise.of(key, 1), 0, current, metric, landscape)
+        points, info = metropolis_step(self.move, Noise.of(key, 1), 0, current, prepared, landscape)
         return _state_at(points, landscape), _lower(info)
 
     def default_adaptation(self) -> Adaptor:
-        """Tune the step size by the acceptance rate and, in a sampler, the metric too."""
-        return compose_adaptors(
-            population_only_adaptor(), acceptance_rate_adaptor(self.move.target_acceptance)
-        )
+        """Return the move's adaptor."""
+        return self.move.adaptor()
 
     def refresh(self, state: ChainState) -> ChainState:
         """Evaluate the target at the position again."""
@@ -113,7 +128,7 @@ class MetropolisChain:
     def _locate(self, position: PyTree) -> tuple[Landscape, jax.Array]:
         target = self.target.unpack()
         density = target if isinstance(target, Density) else PlainDensity(target)
-        population = _lift(position)
+        population = lift(position)
         layout = Layout.of(population)
         landscape = Landscape(density, layout, self.move.needs_gradients, batch_size=None)
         return landscape, layout.to_columns(population)
@@ -123,10 +138,6 @@ def _state_at(points: Points, landscape: Landscape) -> ChainState:
     position = _lower(landscape.layout.from_columns(points.columns))
     logdensity = landscape.density.combine(points.evaluation.values)[0]
     return ChainState(position, logdensity, points.evaluation)
-
-
-def _lift(position: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], position)
 
 
 def _lower(population: PyTree) -> PyTree:

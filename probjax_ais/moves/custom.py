@@ -8,12 +8,16 @@ import jax.numpy as jnp
 
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.packing import Packed, pack_function
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
 from probjax_ais.moves.density import LogDensity
 
 
 def custom_move(
-    fn: Callable[..., Any], *, params: PyTree = None, adaptor: Adaptor | None = None
+    fn: Callable[..., Any],
+    *,
+    params: PyTree = None,
+    adaptor: Adaptor | None = None,
+    any_path: bool = False,
 ) -> "CustomMove":
     """Make a move from a function that updates one particle and keeps `target` invariant.
 
@@ -23,6 +27,8 @@ def custom_move(
             structure and shapes. Samplers average the info over particles and moves.
         params: Tunable values shared by all particles: a dict, named tuple or dataclass.
         adaptor: What `default_adaptation` returns. By default it changes nothing.
+        any_path: Declares that `fn` uses only `target(x)`, and not the prior, likelihood or
+            temperature. Only then may `infer` anneal from a reference with it.
 
     Example:
         >>> def reflect(key, x, target):
@@ -36,7 +42,8 @@ def custom_move(
     """
     if adaptor is not None and params is None:
         raise ValueError("adaptor has nothing to tune: give custom_move params too.")
-    return CustomMove(pack_function("fn", fn), params, Adaptor() if adaptor is None else adaptor)
+    adaptor = Adaptor() if adaptor is None else adaptor
+    return CustomMove(pack_function("fn", fn), params, adaptor, bool(any_path))
 
 
 class PositionState(NamedTuple):
@@ -52,6 +59,7 @@ class CustomMove:
     fn: Packed
     params: PyTree
     adaptor: Adaptor
+    any_path: bool = static()
 
     def __call__(self, target: LogDensity) -> "CustomChain":
         """Return the kernel of a single chain that targets the log density `target`."""

@@ -11,7 +11,6 @@ from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.density import Density
 from probjax_ais.moves.metropolis import Landscape, Points, metropolis_step
-from probjax_ais.moves.params import Metric
 from probjax_ais.population import particles as population
 from probjax_ais.population.fusion import sum_rows
 from probjax_ais.population.layout import Layout
@@ -69,7 +68,7 @@ class MetropolisEnsemble:
         layout = Layout.of(particles)
         self._move, self._live, self._shares_gradients = move, live, shares_gradients
         self._noise = Noise(seeds)
-        self._metric = Metric.of(params, layout)
+        self._prepared = move.prepare(params, layout)
         self._landscape = Landscape(density, layout, move.needs_gradients, batch_size)
         columns = layout.to_columns(particles)
         if evaluation is None or (move.needs_gradients and not evaluation.gradients):
@@ -79,7 +78,7 @@ class MetropolisEnsemble:
 
     def advance(self, chains: Points, index: jax.Array) -> tuple[Points, Report]:
         chains, info = metropolis_step(
-            self._move, self._noise, index, chains, self._metric, self._landscape, self._live
+            self._move, self._noise, index, chains, self._prepared, self._landscape, self._live
         )
         return chains, (info.acceptance_rate, info)
 

@@ -1,7 +1,7 @@
 """Hamiltonian Monte Carlo, and MALA as its case of one leapfrog step."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import jax
 
@@ -9,7 +9,7 @@ from probjax_ais.core.checks import check_count
 from probjax_ais.core.pytrees import pytree_dataclass, static
 from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.metropolis import Landscape, Points
-from probjax_ais.moves.params import Metric
+from probjax_ais.moves.params import Metric, MoveParams
 from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.population.noise import Noise
 
@@ -61,13 +61,15 @@ class Hamiltonian(MetropolisMove):
         # A quarter of a period forgets the start; going further only risks leaving a support.
         return min(size ** (-1 / 4), math.pi / 2 / self.num_integration_steps)
 
+    def num_evaluations(self, params: MoveParams) -> int:
+        return self.num_integration_steps
+
     def propose(
         self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
     ) -> tuple[Points, jax.Array | float]:
         stretch = materialise(0.5 + noise.uniform(landscape.layout.dtype))
-        return _leapfrog(
-            noise.skip(1), current, metric, landscape, stretch, self.num_integration_steps
-        )
+        leapfrog = Leapfrog(metric, landscape, stretch)
+        return leapfrog.land(leapfrog.fly(noise.skip(1), current, self.num_integration_steps))
 
 
 @pytree_dataclass
@@ -84,33 +86,47 @@ class Langevin(MetropolisMove):
     def propose(
         self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
     ) -> tuple[Points, jax.Array | float]:
-        return _leapfrog(noise, current, metric, landscape, stretch=1.0, num_steps=1)
+        leapfrog = Leapfrog(metric, landscape, stretch=1.0)
+        return leapfrog.land(leapfrog.fly(noise, current, num_steps=1))
 
 
-def _leapfrog(
-    noise: Noise,
-    start: Points,
-    metric: Metric,
-    landscape: Landscape,
-    stretch: jax.Array | float,
-    num_steps: int,
-) -> tuple[Points, jax.Array]:
-    """Integrate from fresh momenta; return the end and the fall in kinetic energy."""
+class Flight(NamedTuple):
+    """Trajectories at their last position, before its evaluation. Each field is (d, n)."""
 
-    def kick(momenta: jax.Array, points: Points, share: float) -> jax.Array:
-        return momenta + share * stretch * metric.whiten(landscape.force(points))
+    columns: jax.Array
+    momenta: jax.Array
+    first_momenta: jax.Array
 
-    def drift(columns: jax.Array, momenta: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return materialise(columns + stretch * metric.displace(momenta)), momenta
 
-    def kick_and_drift(_: int, phase: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
-        columns, momenta = phase
-        return drift(columns, kick(momenta, landscape.visit(columns), 1.0))
+class Leapfrog(NamedTuple):
+    """The leapfrog integrator, with each chain's steps scaled by its `stretch`."""
 
-    first_momenta = materialise(noise.normal(landscape.layout.size, landscape.layout.dtype))
-    phase = drift(start.columns, kick(first_momenta, start, 0.5))
-    if num_steps > 1:
-        phase = jax.lax.fori_loop(0, num_steps - 1, kick_and_drift, phase)
-    end = landscape.visit(phase[0])
-    last_momenta = kick(phase[1], end, 0.5)
-    return end, 0.5 * sum_rows(first_momenta**2 - last_momenta**2)
+    metric: Metric
+    landscape: Landscape
+    stretch: jax.Array | float
+
+    def fly(self, noise: Noise, start: Points, num_steps: int | jax.Array) -> Flight:
+        """Integrate from fresh momenta."""
+
+        def step(_: int, phase: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            columns, momenta = phase
+            return self._drift(columns, self._kick(momenta, self.landscape.visit(columns), 1.0))
+
+        layout = self.landscape.layout
+        first_momenta = materialise(noise.normal(layout.size, layout.dtype))
+        phase = self._drift(start.columns, self._kick(first_momenta, start, 0.5))
+        if not (isinstance(num_steps, int) and num_steps == 1):
+            phase = jax.lax.fori_loop(0, num_steps - 1, step, phase)
+        return Flight(*phase, first_momenta)
+
+    def land(self, flight: Flight) -> tuple[Points, jax.Array]:
+        """Return the end of each trajectory, and its fall in kinetic energy."""
+        end = self.landscape.visit(flight.columns)
+        last_momenta = self._kick(flight.momenta, end, 0.5)
+        return end, 0.5 * sum_rows(flight.first_momenta**2 - last_momenta**2)
+
+    def _kick(self, momenta: jax.Array, points: Points, share: float) -> jax.Array:
+        return momenta + share * self.stretch * self.metric.whiten(self.landscape.force(points))
+
+    def _drift(self, columns: jax.Array, momenta: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return materialise(columns + self.stretch * self.metric.displace(momenta)), momenta

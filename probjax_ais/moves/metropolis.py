@@ -2,7 +2,7 @@
 
 import abc
 import dataclasses
-from typing import NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ class Points(NamedTuple):
 
 
 class MoveInfo(NamedTuple):
-    """What one step of `hmc`, `mala` or `random_walk` did. Each field has shape ().
+    """What one step of a built-in move did. Each field has shape ().
 
     Attributes:
         acceptance_rate: The probability with which the proposal was accepted.
@@ -62,13 +62,19 @@ class Landscape:
 class Proposal(abc.ABC):
     """The part in which Metropolis moves differ."""
 
+    spare_rows: ClassVar[int] = 1
+
+    def prepare(self, params: Any, layout: Layout) -> Any:
+        """Return what `propose` needs of the params, once for all the moves that use them."""
+        return Metric.of(params, layout)
+
     @abc.abstractmethod
     def propose(
-        self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
+        self, noise: Noise, current: Points, prepared: Any, landscape: Landscape
     ) -> tuple[Points, jax.Array | float]:
         """Return proposals, and the log ratio of reverse to forward proposal density.
 
-        A proposal may use `d + 1` rows of `noise`.
+        A proposal may use `d + spare_rows` rows of `noise`.
         """
 
 
@@ -77,13 +83,14 @@ def metropolis_step(
     noise: Noise,
     index: int | jax.Array,
     current: Points,
-    metric: Metric,
+    prepared: Any,
     landscape: Landscape,
     live: jax.Array | bool = True,
 ) -> tuple[Points, MoveInfo]:
     """Take step number `index` of each live chain. The info has shape (n,)."""
-    noise = noise.skip(jnp.asarray(index, jnp.uint32) * (landscape.layout.size + 2))
-    proposed, log_correction = proposal.propose(noise.skip(1), current, metric, landscape)
+    num_rows = 1 + landscape.layout.size + proposal.spare_rows
+    noise = noise.skip(jnp.asarray(index, jnp.uint32) * num_rows)
+    proposed, log_correction = proposal.propose(noise.skip(1), current, prepared, landscape)
 
     # Term by term, so that a large constant in one cancels before it can round another.
     changes = map(jnp.subtract, proposed.evaluation.values, current.evaluation.values)

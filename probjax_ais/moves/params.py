@@ -9,6 +9,7 @@ import numpy as np
 from probjax_ais.core.checks import check_values, is_traced
 from probjax_ais.core.pytrees import replace_params
 from probjax_ais.population.layout import Layout
+from probjax_ais.population.moments import product
 
 
 class MoveParams(NamedTuple):
@@ -87,18 +88,23 @@ class Metric(NamedTuple):
     @classmethod
     def of(cls, params: MoveParams, layout: Layout) -> "Metric":
         """Factor the params, once for all the moves that use them."""
+        root = cls.unscaled(params, layout).root
+        return cls(jnp.asarray(params.step_size, layout.dtype) * root)
+
+    @classmethod
+    def unscaled(cls, params: MoveParams, layout: Layout) -> "Metric":
+        """Likewise, for a step size of 1."""
         if not hasattr(params, "inverse_mass_matrix"):
             raise TypeError(f"params must come from kernel.init_params, but got {params!r}.")
         _check_shapes(params, layout.size)
         matrix = jnp.asarray(params.inverse_mass_matrix, layout.dtype)
-        root = jnp.sqrt(matrix) if matrix.ndim == 1 else jnp.linalg.cholesky(matrix)
-        return cls(jnp.asarray(params.step_size, layout.dtype) * root)
+        return cls(jnp.sqrt(matrix) if matrix.ndim == 1 else jnp.linalg.cholesky(matrix))
 
     def displace(self, whitened: jax.Array) -> jax.Array:
         """Turn (d, n) noise or momenta into changes of position: `R @ whitened`."""
         if self.root.ndim == 1:
             return self.root[:, None] * whitened
-        return jnp.matmul(self.root, whitened, precision="highest")
+        return product(self.root, whitened)
 
     def whiten(self, gradients: jax.Array) -> jax.Array:
         """Turn (d, n) gradients into changes of momentum: `R.T @ gradients`."""

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.moves import memory
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.ensemble import Ensemble, Report, Starts
 from probjax_ais.population import halves
@@ -21,16 +23,27 @@ class Moved(NamedTuple):
         evaluation: The density's terms there, if known.
         report: Each chain's mean over its moves.
         has_gradient: Whether each chain is live, and has a finite gradient or needs none.
+        num_moves: How many moves each chain made.
     """
 
     particles: PyTree
     evaluation: Evaluation | None
     report: Report
     has_gradient: jax.Array
+    num_moves: jax.Array
 
 
-def sweep(ensemble: Ensemble, num_moves: int, keep_all: bool) -> Moved:
-    """Advance every chain, and keep its last state or all of them, the first included."""
+def sweep(
+    ensemble: Ensemble,
+    live: jax.Array,
+    num_moves: int,
+    keep_all: bool,
+    target_correlation: ArrayLike | None,
+) -> Moved:
+    """Advance every chain, and keep its last state or all of them, the first included.
+
+    With `target_correlation`, stop early once the chains remember no more than that.
+    """
     advance = jax.jit(ensemble.advance)  # Traced once, for its shapes and for the loop.
 
     def move_once(index: jax.Array, carry: PyTree) -> PyTree:
@@ -49,12 +62,26 @@ def sweep(ensemble: Ensemble, num_moves: int, keep_all: bool) -> Moved:
     totals = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.result_type(x.dtype, float)), shapes)
     history = jax.tree.map(make_room, ensemble.read(ensemble.start)) if keep_all else None
     carry = ensemble.start, totals, history
-    chains, totals, history = jax.lax.fori_loop(0, num_moves, move_once, carry)
+    num_made: ArrayLike = num_moves
+    if target_correlation is None:
+        chains, totals, history = jax.lax.fori_loop(0, num_moves, move_once, carry)
+    else:
+        first = memory.imprint(ensemble.read(ensemble.start)[0], live)
+
+        def move_and_compare(loop: PyTree) -> PyTree:
+            carry = move_once(loop[0], loop[2])
+            last = memory.imprint(ensemble.read(carry[0])[0], live)
+            return loop[0] + 1, memory.largest_correlation(first, last) > target_correlation, carry
+
+        num_made, _, (chains, totals, history) = jax.lax.while_loop(
+            lambda loop: (loop[0] < num_moves) & loop[1], move_and_compare, (0, True, carry)
+        )
 
     kept = jax.tree.map(lambda states: jax.lax.collapse(states, 0, 2), history)
     particles, evaluation = kept if keep_all else ensemble.read(chains)
-    report = jax.tree.map(lambda total: total / num_moves, totals)
-    return Moved(particles, evaluation, report, ensemble.has_gradient(chains))
+    report = jax.tree.map(lambda total: total / num_made, totals)
+    counts = jnp.full(len(live), num_made, jnp.int32)
+    return Moved(particles, evaluation, report, ensemble.has_gradient(chains), counts)
 
 
 def in_halves(run: Callable[[PyTree, Starts], Moved], params: PyTree, starts: Starts) -> Moved:

@@ -45,6 +45,12 @@ def cross_fit(params: PyTree, covariances: jax.Array) -> PyTree:
     return replace_params(params, inverse_mass_matrix=pooled, half_factors=factors)
 
 
+def cross_fit_means(params: PyTree, means: jax.Array) -> PyTree:
+    """Give each half the other's mean; `means` has shape (2, d). An empty half has NaN."""
+    pooled = jnp.nanmean(means, axis=0)
+    return replace_params(params, mean=pooled, half_shifts=jnp.nan_to_num(means[::-1] - pooled))
+
+
 def _has_halves(node: PyTree) -> bool:
     return fields_of(node).get("half_factors") is not None
 
@@ -61,6 +67,8 @@ def params_for(params: PyTree, half: jax.Array) -> PyTree:
         if not _has_halves(node):
             return node
         fields = fields_of(node)
+        if "half_shifts" in fields:
+            node = replace_params(node, mean=fields["mean"] + fields["half_shifts"][half])
         with jax.default_matmul_precision("highest"):
             root = jnp.linalg.cholesky(fields["inverse_mass_matrix"]) @ fields["half_factors"][half]
             return replace_params(node, inverse_mass_matrix=root @ root.T)

@@ -14,6 +14,7 @@ import numpy as np
 
 from probjax_ais.population.fusion import materialise
 
+GAMMA_ROWS = 10
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 # The normal quantile of (1 + x) / 2 is x times this ratio of polynomials in -log(1 - x**2) / 8,
 # to a relative error of 5e-8 for every float32 x.
@@ -53,6 +54,29 @@ class Noise(NamedTuple):
     def uniform(self, dtype: Any) -> jax.Array:
         """Return the first row as uniform draws from (0, 1], shape (n,)."""
         return 0.5 + 0.5 * _centred(self.bits(1)[0], dtype)
+
+    def choose(self, shares: jax.Array) -> jax.Array:
+        """Return the first m rows as indices (m, n), drawn by the columns of `shares` (k, m)."""
+        uniforms = materialise(0.5 + 0.5 * _centred(self.bits(shares.shape[1]), shares.dtype))
+        edges = jnp.cumsum(shares, axis=0)[:-1, :, None]
+        return sum((uniforms > edge for edge in edges), jnp.zeros(uniforms.shape, jnp.int32))
+
+    def gamma(self, shape: jax.Array) -> jax.Array:
+        """Return the first `GAMMA_ROWS` rows as Gamma draws of `shape` 1 or more, shape (n,).
+
+        By Marsaglia and Tsang's rejection method. All attempts fail less than once in 1e6.
+        """
+        centred = _centred(self.bits(GAMMA_ROWS), shape.dtype)
+        normals, uniforms = to_normal(centred[::2]), 0.5 + 0.5 * centred[1::2]
+        mode = shape - 1 / 3
+        excess = materialise(normals / jnp.sqrt(9 * mode))
+        log_ratio = normals**2 / 2 + mode * (
+            3 * jnp.log1p(excess) - excess * (3 + excess * (3 + excess))
+        )
+        chosen = jnp.zeros_like(excess[0])
+        for attempt in materialise(jnp.where(jnp.log(uniforms) < log_ratio, excess, jnp.nan)):
+            chosen = jnp.where(jnp.isnan(attempt), chosen, attempt)
+        return mode * (1 + chosen) ** 3
 
     def keys(self, index: int | jax.Array) -> jax.Array:
         """Return pair of rows number `index` as random keys, shape (n,)."""

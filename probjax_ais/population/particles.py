@@ -28,6 +28,11 @@ def is_real(particles: PyTree) -> bool:
     return all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(particles))
 
 
+def lift(position: PyTree) -> PyTree:
+    """Return one particle as a population of one."""
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], position)
+
+
 def take(tree: PyTree, indices: ArrayLike, axis: int = 0) -> PyTree:
     """Return the particles at `indices`, or the single one at a scalar index."""
     return jax.tree.map(lambda leaf: jnp.take(leaf, indices, axis, mode="clip"), tree)

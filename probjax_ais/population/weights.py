@@ -60,3 +60,12 @@ def average(values: PyTree, weights: jax.Array) -> PyTree:
         return jnp.sum(column * jnp.where(column > 0, leaf, 0), axis=0) / jnp.sum(weights)
 
     return jax.tree.map(average_leaf, values)
+
+
+def add_exactly(
+    total: jax.Array, remainder: jax.Array, term: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Add with Kahan's compensation, as a sum of many small, similar terms needs."""
+    term = term + remainder
+    new_total = total + term
+    return new_total, jnp.where(jnp.isfinite(new_total), term - (new_total - total), 0)

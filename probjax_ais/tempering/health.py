@@ -28,10 +28,9 @@ _IDLE_STEPS_TO_STOP = 3
 _MIN_IDLE_PROPOSALS = 256
 
 
-def num_proposals(state: SamplerState, mutation: Mutation) -> jax.Array:
-    """Return how many proposals the step that made `state` counted."""
-    num_live = jnp.sum(weights.is_live(state.log_weights), dtype=float)
-    return num_live * (mutation.num_moves / mutation.chain_length)
+def num_chains(state: SamplerState, mutation: Mutation) -> jax.Array:
+    """Return how many live chains the step that made `state` ran."""
+    return jnp.sum(weights.is_live(state.log_weights), dtype=float) / mutation.chain_length
 
 
 def count_idle_steps(state: SamplerState, starts: PyTree, info: SamplerInfo) -> SamplerState:
@@ -78,7 +77,8 @@ def _is_idle(starts: PyTree, ends: PyTree, info: SamplerInfo) -> jax.Array:
 def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Array:
     """Whether the last `min_steps` or more steps were idle, beyond what chance explains."""
     steps = state.ledger.idle_steps
-    return (steps >= min_steps) & (steps * num_proposals(state, mutation) >= _MIN_IDLE_PROPOSALS)
+    num_proposals = steps * num_chains(state, mutation) * mutation.num_moves
+    return (steps >= min_steps) & (num_proposals >= _MIN_IDLE_PROPOSALS)
 
 
 def has_lost_precision(state: SamplerState, target: Target, evaluation: Evaluation) -> jax.Array:

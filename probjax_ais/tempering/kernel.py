@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probjax_ais.adaptation.metric import rough_variances
 from probjax_ais.core.checks import check_values
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.core.status import BLAMES_A_PARTICLE, Status, first_failure, or_else
 from probjax_ais.moves.ensemble import kernel_of
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.particles import count, take
@@ -45,7 +44,7 @@ class Sampler(TemperingStep):
         move = self.mutation.move.unpack()
         if self.mutation.is_built_in:
             if not overrides and self.selection.scheme is not None:
-                overrides = {"inverse_mass_matrix": rough_variances(state.particles)}
+                overrides = move.rough_overrides(state.particles)
             return move.params_for(Layout.of(state.particles), overrides)
         position = take(state.particles, jnp.argmax(state.log_weights))
         kernel = kernel_of(move, self.path.at(state.temperature, position))
@@ -116,7 +115,7 @@ class Sampler(TemperingStep):
         """Say where a run stopped, and name a particle that is to blame."""
         state = jax.device_get(state)
         details = f"It stopped at temperature {state.temperature!s}."
-        if state.status in (Status.INVALID_DENSITY, Status.OUTSIDE_SUPPORT, Status.INVALID_MOVE):
+        if state.status in BLAMES_A_PARTICLE:
             details += f" One such particle is {state.ledger.offender!s}."
         return details
 

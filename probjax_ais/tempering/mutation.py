@@ -1,6 +1,7 @@
 """Moving a population at one temperature."""
 
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from probjax_ais.core.packing import Packed
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
@@ -15,9 +16,13 @@ from probjax_ais.tempering.paths import Target
 
 @pytree_dataclass
 class Mutation:
-    """`num_moves` steps of a move from each particle, keeping the last state or all of them."""
+    """`num_moves` steps of a move from each particle, keeping the last state or all of them.
+
+    With `target_correlation`, `num_moves` is only a cap.
+    """
 
     move: Packed
+    target_correlation: ArrayLike | None
     num_moves: int = static()
     keep_all: bool = static()
     batch_size: int | None = static()
@@ -54,10 +59,14 @@ class Mutation:
             starts = starts._replace(evaluation=None)
         if self.num_moves == 0:
             no_rate = jnp.full(len(starts.live), jnp.nan, float)
-            return Moved(starts.particles, starts.evaluation, (no_rate, None), starts.live)
+            none = jnp.zeros(len(starts.live), jnp.int32)
+            return Moved(starts.particles, starts.evaluation, (no_rate, None), starts.live, none)
 
         def run(params: PyTree, starts: Starts) -> Moved:
-            return sweep(self._ensemble(target, params, starts), self.num_moves, self.keep_all)
+            ensemble = self._ensemble(target, params, starts)
+            return sweep(
+                ensemble, starts.live, self.num_moves, self.keep_all, self.target_correlation
+            )
 
         return in_halves(run, params, starts) if halves.differ(params) else run(params, starts)
 

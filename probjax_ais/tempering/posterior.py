@@ -26,7 +26,7 @@ class PosteriorPath(Path):
     loglikelihood: Packed
 
     def at(self, temperature: jax.Array, anchor: PyTree) -> Target:
-        kind = _DataTarget if temperature.ndim else _PowerTarget
+        kind = _DataTarget if temperature.ndim else PowerTarget
         return kind(temperature, self, anchor)
 
     def find_anchor(self, rows: Rows) -> PyTree:
@@ -92,7 +92,9 @@ class _PosteriorTarget(Target):
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class _PowerTarget(_PosteriorTarget):
+class PowerTarget(_PosteriorTarget):
+    """The prior times a power of the likelihood."""
+
     has_fixed_terms: ClassVar[bool] = True
 
     @property

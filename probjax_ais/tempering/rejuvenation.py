@@ -46,7 +46,8 @@ def rejuvenate(
     moved = mutation.apply(target, params, Starts(particles, evaluation, selected.live, seeds))
     evaluation = moved.evaluation or mutation.evaluate(target, moved.particles)
     report = weights.average(moved.report, selected.live.astype(float))
-    info = SamplerInfo(ess, selected.resampled, ancestors, *report)
+    num_moves = (moved.num_moves[0] + moved.num_moves[-1]) / jnp.array(2, float)  # Of the halves.
+    info = SamplerInfo(ess, selected.resampled, ancestors, num_moves, *report)
     new = state._replace(
         particles=moved.particles,
         log_weights=selected.log_weights,
@@ -58,7 +59,7 @@ def rejuvenate(
             new, target.combine(evaluation.values), take(state.particles, ancestors)
         )
     if isinstance(info.move, MoveInfo):
-        num_nan = jnp.round(info.move.nan_rate * health.num_proposals(new, mutation))
+        num_nan = jnp.round(info.move.nan_rate * health.num_chains(new, mutation) * num_moves)
         new = new._replace(num_nan_proposals=new.num_nan_proposals + num_nan)
     new = health.count_idle_steps(new, particles, info)
     return health.check_moves(new, before, evaluation, moved.has_gradient, mutation), info

@@ -60,7 +60,9 @@ def reweight(
         }
     )
     log_gain = peak + jnp.log(total / size)
-    log_evidence, remainder = _add(state.log_evidence, state.ledger.evidence_remainder, log_gain)
+    log_evidence, remainder = weights.add_exactly(
+        state.log_evidence, state.ledger.evidence_remainder, log_gain
+    )
     new = state._replace(
         log_weights=(log_weights - peak) - jnp.log(jnp.maximum(total, 1)),
         temperature=temperature,
@@ -73,10 +75,3 @@ def reweight(
         new = new._replace(nan_share=state.nan_share + (1 - state.nan_share) * nan_share)
     blame = jnp.where(outside, 1, 2 * jnp.isposinf(increments))
     return Reweighted(new, weights.ess_from_sums(total, jnp.sum(relative**2), size), blame)
-
-
-def _add(total: jax.Array, remainder: jax.Array, term: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Add with Kahan's compensation: a long schedule sums many small, similar terms."""
-    term = term + remainder
-    new_total = total + term
-    return new_total, jnp.where(jnp.isfinite(new_total), term - (new_total - total), 0)

@@ -9,8 +9,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_count, check_fraction, check_values
-from probjax_ais.core.packing import pack_function
+from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.moves.crank_nicolson import pcn
 from probjax_ais.moves.density import LogDensity
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.hamiltonian import hmc, mala
@@ -23,6 +24,7 @@ from probjax_ais.tempering.posterior import PosteriorPath
 from probjax_ais.tempering.selection import Selection
 
 _DEFAULT_NUM_MOVES = 10
+_DEFAULT_MOVE_CAP = 100
 
 
 def smc(
@@ -32,6 +34,7 @@ def smc(
     move: Move,
     path: Callable[[PyTree, jax.Array], ArrayLike] | None = None,
     num_mcmc_steps: int | None = None,
+    target_correlation: float | None = None,
     target_ess: float | None = None,
     final_temperature: Any = 1.0,
     waste_free: int | None = None,
@@ -52,6 +55,8 @@ def smc(
         move: Maps a log density to an MCMC kernel, as `hmc()` or a `custom_move` does.
         path: In place of the two densities, any `path(x, temperature) -> log density`.
         num_mcmc_steps: Moves in each step; 10 by default, and 0 is allowed.
+        target_correlation: If given, each step moves until no coordinate is correlated with its
+            start by more than this, up to `num_mcmc_steps` times: then 100 by default.
         target_ess: If given, each step goes as far towards `final_temperature` as keeps this
             fraction of effective particles. Otherwise pass `args=(schedule,)` to `run`.
         final_temperature: Where a run with `target_ess` stops: a number, or a vector for
@@ -82,19 +87,22 @@ def smc(
         final_temperature = jnp.asarray(final_temperature, float)
 
     num_moves = _DEFAULT_NUM_MOVES if num_mcmc_steps is None else num_mcmc_steps
+    if target_correlation is not None:
+        check_fraction("target_correlation", target_correlation)
+        num_moves = _DEFAULT_MOVE_CAP if num_mcmc_steps is None else num_mcmc_steps
     if waste_free is not None:
         num_moves = check_count("waste_free", waste_free, minimum=2) - 1
-        if num_mcmc_steps is not None:
+        if num_mcmc_steps is not None or target_correlation is not None:
             raise ValueError(
                 f"waste_free={waste_free} already sets the number of moves, to {num_moves}. "
-                "Leave out num_mcmc_steps."
+                "Leave out num_mcmc_steps and target_correlation."
             )
         if resampling_threshold is not None:
             raise ValueError(
                 "waste_free resamples in every step, to choose where its chains start, so "
                 "resampling_threshold has no meaning with it."
             )
-    mutation = _mutation(move, num_moves, waste_free is not None, batch_size)
+    mutation = _mutation(move, num_moves, waste_free is not None, batch_size, target_correlation)
     scheme = pack_function("resampling", resampling)
     return Sampler(
         path=_path(logprior, loglikelihood, path),
@@ -102,7 +110,7 @@ def smc(
         mutation=mutation,
         target_ess=target_ess,
         final_temperature=final_temperature,
-        reject_nan=_rejects_nan(on_nan),
+        reject_nan=rejects_nan(on_nan),
     )
 
 
@@ -139,7 +147,7 @@ def ais(
         mutation=_mutation(move, num_mcmc_steps, False, batch_size),
         target_ess=None,
         final_temperature=1.0,
-        reject_nan=_rejects_nan(on_nan),
+        reject_nan=rejects_nan(on_nan),
     )
 
 
@@ -153,18 +161,31 @@ def _path(logprior: Any, loglikelihood: Any, path: Any) -> Path:
     raise TypeError("Pass either both logprior and loglikelihood, or path= alone.")
 
 
-def _mutation(move: Move, num_moves: int, keep_all: bool, batch_size: int | None) -> Mutation:
-    if any(move is maker for maker in (hmc, mala, random_walk)):
-        raise TypeError(f"move needs parentheses: write move={move.__name__}().")
+def _mutation(
+    move: Move,
+    num_moves: int,
+    keep_all: bool,
+    batch_size: int | None,
+    target_correlation: float | None = None,
+) -> Mutation:
     return Mutation(
-        move=pack_function("move", move),
+        move=pack_move(move),
+        target_correlation=target_correlation,
         num_moves=check_count("num_mcmc_steps", num_moves, minimum=0),
         keep_all=keep_all,
         batch_size=None if batch_size is None else check_count("batch_size", batch_size),
     )
 
 
-def _rejects_nan(on_nan: str) -> bool:
+def pack_move(move: Move) -> Packed:
+    """Pack the argument `move`."""
+    if any(move is maker for maker in (hmc, mala, pcn, random_walk)):
+        raise TypeError(f"move needs parentheses: write move={move.__name__}().")
+    return pack_function("move", move)
+
+
+def rejects_nan(on_nan: str) -> bool:
+    """Check `on_nan`, and return whether NaN counts as zero."""
     if on_nan not in ("raise", "reject"):
         raise ValueError(f"on_nan must be 'raise' or 'reject', but got {on_nan!r}.")
     return on_nan == "reject"

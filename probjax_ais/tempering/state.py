@@ -10,6 +10,7 @@ from probjax_ais.core.status import Status
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.population import weights
 from probjax_ais.population.particles import count, take
+from probjax_ais.tempering import chain_variance
 
 
 class Cache(NamedTuple):
@@ -25,6 +26,7 @@ class Ledger(NamedTuple):
     evidence_remainder: jax.Array  # What rounding has dropped from the log evidence.
     has_resampled: jax.Array
     idle_steps: jax.Array  # Steps in a row in which the move accepted nothing.
+    chain_variances: jax.Array  # Sums of `step_variances`; NaN unless waste-free.
     offender: PyTree  # The particle to blame for a failure.
 
 
@@ -56,12 +58,19 @@ class SamplerState(NamedTuple):
 
     @property
     def log_evidence_stderr(self) -> jax.Array:
-        """The standard error of `log_evidence`, if the particles are independent runs.
+        """The standard error of `log_evidence`, if one run can tell.
 
-        NaN once they have been resampled: then use `summarize_replicates` on whole runs.
+        It can if it never resampled, or is waste-free with an `effective_chain_length` of 8
+        or more. Otherwise this is NaN: use `summarize_replicates` on whole runs.
         """
         stderr = jnp.apply_along_axis(weights.log_mean_stderr, -1, self.log_weights)
-        return jnp.where(self.ledger.has_resampled, jnp.nan, stderr)
+        from_chains = chain_variance.stderr(self.ledger.chain_variances)
+        return jnp.where(self.ledger.has_resampled, from_chains, stderr)
+
+    @property
+    def effective_chain_length(self) -> jax.Array:
+        """How many independent states each waste-free chain was worth; otherwise NaN."""
+        return chain_variance.effective_length(self.ledger.chain_variances)
 
 
 def initial_state(particles: PyTree, temperature: Any) -> SamplerState:
@@ -76,7 +85,9 @@ def initial_state(particles: PyTree, temperature: Any) -> SamplerState:
         status=jnp.int32(Status.OK),
         nan_share=zero,
         num_nan_proposals=zero,
-        ledger=Ledger(zero, jnp.array(False), jnp.int32(0), take(particles, jnp.int32(0))),
+        ledger=Ledger(
+            zero, jnp.array(False), jnp.int32(0), jnp.zeros(2, float), take(particles, 0)
+        ),
         cache=None,
     )
 
@@ -89,6 +100,7 @@ class SamplerInfo:
         ess: The effective sample size after reweighting, as a fraction of n, shape ().
         resampled: Whether the step resampled, shape ().
         ancestors: Each particle's parent in the previous state, int32 of shape (n,).
+        num_moves: How many moves each chain made, as a float of shape ().
         acceptance_rate: The mean over live particles and moves, shape (); NaN without moves.
             For a move that reports none, the share of moves that changed the particle.
         move: The move's own info, averaged likewise.
@@ -97,6 +109,7 @@ class SamplerInfo:
     ess: jax.Array
     resampled: jax.Array
     ancestors: jax.Array
+    num_moves: jax.Array
     acceptance_rate: jax.Array
     move: PyTree
 

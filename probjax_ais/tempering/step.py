@@ -13,6 +13,7 @@ from probjax_ais.core.trace import blank
 from probjax_ais.moves.batch import Rows
 from probjax_ais.population import weights
 from probjax_ais.population.particles import take
+from probjax_ais.tempering import chain_variance
 from probjax_ais.tempering.leg import Leg
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Path, Target
@@ -62,7 +63,9 @@ class TemperingStep:
         targets = before, self._locate(reweighted.state)[0]
 
         def resample_and_move() -> Outcome:
-            return rejuvenate(key, reweighted, params, targets, cache, self.selection, self.mutation)
+            return rejuvenate(
+                key, reweighted, params, targets, cache, self.selection, self.mutation
+            )
 
         proceeds = running & (reweighted.state.status == Status.OK)
         return _only_if(proceeds, resample_and_move, lambda: _halt(state, reweighted, running))
@@ -75,9 +78,17 @@ class TemperingStep:
         if self.target_ess is not None:
             fraction, stalled = largest_fraction(gains, leg, state.log_weights, self.target_ess)
         logdensities = target.combine(evaluation.values)
-        return reweight(
+        reweighted = reweight(
             state, leg.at(fraction), logdensities, gains(fraction), stalled, self.reject_nan
         )
+        return reweighted._replace(state=self._count_variance(reweighted.state))
+
+    def _count_variance(self, state: SamplerState) -> SamplerState:
+        variances = jnp.full(2, jnp.nan, float)
+        if self.mutation.keep_all and len(state.log_weights) > self.mutation.chain_length:
+            step = chain_variance.step_variances(state.log_weights, self.mutation.chain_length)
+            variances = state.ledger.chain_variances + step
+        return state._replace(ledger=state.ledger._replace(chain_variances=variances))
 
     def _destination(self, state: SamplerState, temperature: Any) -> jax.Array:
         """Return the scheduled temperature, or else the final one, shaped like the state's."""
@@ -131,6 +142,7 @@ def _only_if(
             ess=weights.ess(state.log_weights),
             resampled=jnp.array(False),
             ancestors=jnp.arange(len(state.log_weights), dtype=jnp.int32),
+            num_moves=jnp.zeros((), float),
             acceptance_rate=no_info.acceptance_rate,
             move=no_info.move,
         )

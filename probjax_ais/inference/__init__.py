@@ -1,0 +1,1 @@
+"""`infer`: a posterior and its evidence, with an error bar, from one call."""

@@ -1,0 +1,145 @@
+"""`infer`: checks its arguments, calls the compiled procedure, and reports."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+import numpy as np
+
+from probjax_ais.core.checks import check_count, check_key, check_values, is_traced
+from probjax_ais.core.packing import pack, pack_function
+from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.status import BLAMES_A_PARTICLE, InferenceError, Status
+from probjax_ais.inference.model import Reference
+from probjax_ais.inference.plan import Plan
+from probjax_ais.inference.procedure import conduct
+from probjax_ais.inference.result import Inference
+from probjax_ais.inference.setup import NUM_GRADIENT_PROBES, Request
+from probjax_ais.moves.density import LogDensity
+from probjax_ais.moves.ensemble import Move
+from probjax_ais.tempering.samplers import pack_move, rejects_nan
+
+
+def infer(
+    key: jax.Array,
+    logprior: LogDensity,
+    loglikelihood: LogDensity,
+    sample_prior: Callable[[jax.Array], PyTree],
+    *,
+    tolerance: float = 0.05,
+    max_evaluations: float = 1e8,
+    num_draws: int = 1000,
+    support: PyTree = None,
+    move: Move | None = None,
+    reference: Reference | None = None,
+    plan: Plan | None = None,
+    num_particles: int = 512,
+    batch_size: int | None = None,
+    on_nan: Literal["raise", "reject"] = "raise",
+    throw: bool = True,
+) -> Inference:
+    """Return posterior draws, log Z and its standard error. Works under `jit` and `vmap`.
+
+    Pilots learn where to anneal from and how. The estimate comes from a fresh round of
+    independent runs, in which nothing adapts.
+
+    Args:
+        key: A random key.
+        logprior: Maps one particle, any pytree, to a number; -inf outside the support. A
+            missing constant does not change the result.
+        loglikelihood: Maps one particle to a number, or to a vector of terms to sum. It never
+            sees a point outside the prior's support.
+        sample_prior: Maps a key to one draw of the prior.
+        tolerance: The wanted standard error of log Z.
+        max_evaluations: The most evaluations of the likelihood or its gradient to spend. If
+            they run out first, the error bar is wider, and there is a warning.
+        num_draws: How many posterior draws to return.
+        support: Declarations from `probjax_ais.support`, structured like a particle. Bounds
+            work without them, but more slowly.
+        move: Any move, in place of the default: HMC, or `pcn` if there is no usable gradient.
+            With one of your own, the runs start from the prior unless it has `any_path=True`.
+        reference: A density of your own to anneal from. A fitted one replaces it only if it
+            is clearly better.
+        plan: The plan of an earlier result, to replay with no pilot. That is unbiased for Z.
+        num_particles: The size of a pilot's population, and of each batch of runs.
+        batch_size: Evaluate the model at no more than this many particles at once. By
+            default, as many as keep its largest array within 2**23 entries.
+        on_nan: Whether a NaN likelihood at a draw is a failure or counts as zero.
+        throw: Whether to raise on failure. Under a trace, check `result.status` instead.
+
+    Raises:
+        InferenceError: If the status is not OK. It holds the partial result.
+
+    Example:
+        >>> from jax.scipy.stats import norm
+        >>> result = infer(jax.random.key(0), norm.logpdf, lambda x: norm.logpdf(2.0, x), jax.random.normal)
+        >>> bool(abs(result.log_evidence + 2.26551) < 4 * result.log_evidence_stderr < 0.2)
+        True
+    """
+    check_key(key)
+    check_values(
+        "tolerance", tolerance, lambda v: v.ndim == 0 and 0 < v < np.inf, "one positive number"
+    )
+    if plan is not None and not isinstance(plan, Plan):
+        raise TypeError(f"plan must be the plan of an earlier result, but got {plan!r}.")
+    size = plan.num_particles if plan else check_count("num_particles", num_particles, minimum=64)
+    least = 2 * size + NUM_GRADIENT_PROBES
+    check_values(
+        "max_evaluations",
+        max_evaluations,
+        lambda v: v.ndim == 0 and v >= least,
+        f"one number, and at least {least} for num_particles={size}",
+    )
+    request = Request(
+        logprior=pack_function("logprior", logprior),
+        loglikelihood=pack_function("loglikelihood", loglikelihood),
+        sample_prior=pack_function("sample_prior", sample_prior),
+        support=pack(support),
+        move=None if move is None else pack_move(move),
+        reference=None if reference is None else _pack_reference(reference),
+        num_draws=check_count("num_draws", num_draws),
+        num_particles=size,
+        batch_size=None if batch_size is None else check_count("batch_size", batch_size),
+        reject_nan=rejects_nan(on_nan),
+    )
+    result = conduct(key, request, _as_float(tolerance), _as_float(max_evaluations), plan)
+    if not is_traced(result.status):
+        _report(result, np.inf if plan else tolerance, throw)
+    return result
+
+
+def _as_float(number: Any) -> Any:
+    """Let 1000 and 1e3 share a program."""
+    return number if is_traced(number) else float(number)
+
+
+def _pack_reference(reference: Any) -> tuple[Any, Any]:
+    if not (hasattr(reference, "logdensity") and hasattr(reference, "sample")):
+        raise TypeError(
+            f"reference must be a Reference(logdensity, sample), but got {reference!r}."
+        )
+    return (
+        pack_function("reference.logdensity", reference.logdensity),
+        pack_function("reference.sample", reference.sample),
+    )
+
+
+def _report(result: Inference, tolerance: float, throw: bool) -> None:
+    status = Status(int(result.status))
+    if status != Status.OK and throw:
+        blame = f"One such particle is {jax.device_get(result.offender)!s}."
+        raise InferenceError(result, blame if status in BLAMES_A_PARTICLE else "")
+    if result.plan.lacks_gradient:
+        warnings.warn(
+            "The model has no usable gradient (it is NaN, or JAX cannot differentiate it), so "
+            "infer moves by pcn, which is slower. Pass move=pcn() to choose that yourself.",
+            stacklevel=3,
+        )
+    if float(result.log_evidence_stderr) > tolerance:
+        warnings.warn(
+            f"The standard error of log Z is {result.log_evidence_stderr:.2g}, above "
+            f"tolerance={tolerance:g}. The budget ran out, so raise max_evaluations; or, if "
+            "log Z is too large for its precision, use float64.",
+            stacklevel=3,
+        )

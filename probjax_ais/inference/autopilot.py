@@ -1,0 +1,136 @@
+"""The move that `infer` uses unless it is given one: HMC of a learned length, or else pCN."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+
+from probjax_ais.core.contract import Adaptor
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.moves.chain import MetropolisMove
+from probjax_ais.moves.crank_nicolson import DEGREES_OF_FREEDOM, CrankNicolson, StudentProposal
+from probjax_ais.moves.hamiltonian import Flight, Leapfrog
+from probjax_ais.moves.metropolis import Landscape, Points
+from probjax_ais.moves.params import Metric
+from probjax_ais.population import moments, weights
+from probjax_ais.population.fusion import materialise, sum_rows
+from probjax_ais.population.layout import Layout
+from probjax_ais.population.noise import GAMMA_ROWS, Noise
+
+_MAX_DENSE_SIZE = 128
+_TARGET_ACCEPTANCE = 0.72
+_GAIN = 1.5
+# Just short of a quarter period, after which an oscillator has forgotten its start.
+_DURATION = 1.4
+_JITTER = 0.25
+# Leapfrog's error is tolerable while the squared force per step stays below this times sqrt(d).
+_MAX_FORCE = 6.0
+
+
+class AutopilotParams(NamedTuple):
+    """Like `PcnParams`, with the number of leapfrog steps; the metric may be diagonal."""
+
+    step_size: jax.Array
+    inverse_mass_matrix: jax.Array
+    mean: jax.Array
+    num_steps: jax.Array
+
+
+@pytree_dataclass
+class Autopilot(MetropolisMove):
+    """HMC if `uses_gradient`, which only the running program knows, and pCN if not.
+
+    A trajectory that starts where the force is unusually strong takes shorter steps, so that
+    a narrow mode or a funnel's neck does not freeze the particles in it.
+    """
+
+    spare_rows = GAMMA_ROWS
+    uses_gradient: jax.Array
+    needs_gradients: bool = static()  # type: ignore[misc]
+
+    def default_step_size(self, size: int) -> float:
+        return 0.8 * size ** (-1 / 4)
+
+    def params_for(self, layout: Layout, overrides: dict[str, Any]) -> AutopilotParams:
+        size, dtype = layout.size, layout.dtype
+        metric = jnp.eye(size, dtype=dtype) if size <= _MAX_DENSE_SIZE else jnp.ones(size, dtype)
+        step_size = jnp.asarray(self.default_step_size(size), dtype)
+        return AutopilotParams(step_size, metric, jnp.zeros(size, dtype), jnp.int32(1))
+
+    def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
+        return {}
+
+    def adaptor(self) -> Adaptor:
+        return Adaptor(update=Partial(Autopilot._tune, self))
+
+    def num_evaluations(self, params: AutopilotParams) -> jax.Array:
+        return params.num_steps
+
+    def prepare(self, params: AutopilotParams, layout: Layout) -> Any:
+        return params, StudentProposal.of(params, layout, DEGREES_OF_FREEDOM)
+
+    def propose(
+        self, noise: Noise, current: Points, prepared: Any, landscape: Landscape
+    ) -> tuple[Points, jax.Array | float]:
+        params, student = prepared
+        if not self.needs_gradients:
+            columns, log_correction = student.draw(noise, current.columns)
+            return landscape.visit(columns), log_correction
+
+        metric = Metric(params.step_size * student.root.root)
+        jitter = materialise(noise.normal(1, current.columns.dtype)[0])
+        brake = _log_brake(current, metric, landscape)
+        leapfrog = Leapfrog(metric, landscape, materialise(jnp.exp(_JITTER * jitter + brake)))
+
+        def fly() -> tuple[Flight, jax.Array]:
+            return leapfrog.fly(noise.skip(1), current, params.num_steps), jitter
+
+        def jump() -> tuple[Flight, jax.Array]:
+            columns, log_correction = student.draw(noise, current.columns)
+            return Flight(columns, columns, columns), log_correction
+
+        # Both share the last evaluation, which halves what there is to compile.
+        flight, jump_correction = jax.lax.cond(self.uses_gradient, fly, jump)
+        end, kinetic_fall = leapfrog.land(flight)
+        # The way back must choose the same stretch.
+        jitter_back = jitter + (brake - _log_brake(end, metric, landscape)) / _JITTER
+        correction = kinetic_fall + (jitter**2 - jitter_back**2) / 2
+        return end, jnp.where(self.uses_gradient, correction, jump_correction)
+
+    def _tune(
+        self, adaptor_state: None, state: PyTree, params: AutopilotParams, info: PyTree
+    ) -> tuple[None, AutopilotParams]:
+        layout = Layout.of(state.particles)
+        columns, old = layout.to_columns(state.particles), params.inverse_mass_matrix
+        relative = weights.relative(state.log_weights).astype(layout.dtype)
+        if old.ndim == 1:
+            matrix = moments.variances(columns, relative, old)
+        else:
+            matrix = moments.covariance(columns, relative, jnp.diag(old))
+        target = jnp.where(self.uses_gradient, _TARGET_ACCEPTANCE, CrankNicolson.target_acceptance)
+        factor = jnp.exp(_GAIN * jnp.nan_to_num(info.acceptance_rate - target))
+        largest = jnp.where(self.uses_gradient, _DURATION, 1)
+        step_size = jnp.minimum(params.step_size * factor, largest).astype(layout.dtype)
+        new = AutopilotParams(step_size, matrix, moments.mean(columns, relative), params.num_steps)
+        if not self.needs_gradients:
+            return None, new
+
+        source, ratio = state.cache.evaluation.gradients
+        forces = Metric.of(new, layout).whiten(
+            source + state.temperature.astype(layout.dtype) * ratio
+        )
+        logs = jnp.log(sum_rows(forces**2) / layout.size)
+        typical = jnp.exp(jnp.mean(logs, where=jnp.isfinite(logs) & (relative > 0)) / 2)
+        # The angle of one step, by the metric or, if modes lie far apart, by the curvature.
+        num_steps = jnp.round(_DURATION / jnp.fmax(step_size, typical))
+        num_steps = jnp.clip(num_steps, 1, math.isqrt(layout.size) + 2).astype(jnp.int32)
+        return None, new._replace(num_steps=jnp.where(self.uses_gradient, num_steps, 1))
+
+
+def _log_brake(points: Points, metric: Metric, landscape: Landscape) -> jax.Array:
+    """Return the log of the factor, at most 1, by which steps from these points shrink."""
+    squares = sum_rows(metric.whiten(landscape.force(points)) ** 2)
+    limit = _MAX_FORCE * math.sqrt(landscape.layout.size)
+    return materialise(-jnp.log(jnp.maximum(squares / limit, 1)) / 2)

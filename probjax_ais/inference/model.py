@@ -1,0 +1,131 @@
+"""A user's model, seen in coordinates that are free of its declared bounds."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from probjax_ais.core.packing import Packed
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass
+from probjax_ais.inference.supports import Support
+from probjax_ais.moves.density import scalar
+from probjax_ais.population.layout import Layout
+from probjax_ais.population.particles import is_real
+
+
+class Reference(NamedTuple):
+    """A density of your own to anneal from, for `infer(..., reference=...)`.
+
+    Attributes:
+        logdensity: Maps one particle to a number. A missing constant is measured.
+        sample: Maps a key to one particle, shaped like the prior's.
+    """
+
+    logdensity: Callable[[PyTree], ArrayLike]
+    sample: Callable[[jax.Array], PyTree]
+
+
+@pytree_dataclass
+class Law:
+    """A density and its sampler in free coordinates; `supports` has an entry for each leaf."""
+
+    user_logdensity: Packed
+    user_sample: Packed
+    supports: tuple[Support | None, ...]
+
+    def __call__(self, free: PyTree) -> jax.Array:
+        position, log_volume = self.constrain(free)
+        return scalar("logprior", self.user_logdensity)(position) + log_volume
+
+    def draw(self, key: jax.Array, count: int) -> PyTree:
+        """Return independent draws, NaN where they lie outside a declared support."""
+        return self.release(draw_many(self.user_sample, key, count))
+
+    def release(self, particles: PyTree) -> PyTree:
+        """Return particles in free coordinates."""
+        leaves, structure = jax.tree.flatten(particles)
+        pairs = zip(leaves, self.supports, strict=True)
+        return structure.unflatten([x if s is None else s.release(x) for x, s in pairs])
+
+    def constrain(self, free: PyTree) -> tuple[PyTree, ArrayLike]:
+        """Return one particle in the user's coordinates, and the log Jacobian."""
+        leaves, structure = jax.tree.flatten(free)
+        log_slopes = []
+        for index, support in enumerate(self.supports):
+            if support is not None:
+                leaves[index], log_slope = support.constrain(leaves[index])
+                log_slopes.append(jnp.sum(log_slope))
+        return structure.unflatten(leaves), sum(log_slopes)
+
+    def circles(self, layout: Layout) -> tuple[jax.Array, jax.Array] | None:
+        """Return each coordinate's middle and period (inf for none), if any has a period."""
+        supports = [s if s is not None and s.kind == "periodic" else None for s in self.supports]
+        if not any(supports):
+            return None
+
+        def vector(read: Callable[[Any], ArrayLike], default: float) -> jax.Array:
+            pairs = zip(supports, layout.leaves, strict=True)
+            rows = [jnp.full(x.shape, default if s is None else read(s), float) for s, x in pairs]
+            return jnp.concatenate([row.ravel() for row in rows])
+
+        return vector(lambda s: (s.low + s.high) / 2, 0), vector(lambda s: s.high - s.low, np.inf)
+
+
+@pytree_dataclass
+class Likelihood:
+    """A user's log-likelihood as a function of free coordinates."""
+
+    function: Packed
+    prior: Law
+
+    def __call__(self, free: PyTree) -> ArrayLike:
+        return self.function(self.prior.constrain(free)[0])
+
+
+def draw_many(sample: Callable[[jax.Array], PyTree], key: jax.Array, count: int) -> PyTree:
+    """Call a user's sampler of one particle `count` times."""
+    draws = jax.vmap(sample)(jax.random.split(key, count))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), draws)  # Not weak.
+
+
+def supports_of_leaves(support: Any, particle: PyTree, where: str = "") -> list[Support | None]:
+    """Spread a declaration over the leaves of a particle. A dict may leave keys out."""
+    if support is None or isinstance(support, Support):
+        leaves = jax.tree.leaves(particle)
+        for leaf in leaves if support is not None else ():
+            _check_fits(support, leaf, where)
+        return [support] * len(leaves)
+    children, structure = jax.tree.flatten_with_path(particle, lambda node: node is not particle)
+    if isinstance(support, Mapping) and isinstance(particle, Mapping):
+        if unknown := set(support) - set(particle):
+            raise ValueError(
+                f"support{where} names {sorted(unknown)}, but the particle has {list(particle)}."
+            )
+        parts = [support.get(path[0].key) for path, _ in children]
+    else:
+        parts, found = jax.tree.flatten(support, lambda node: node is not support)
+        if found != structure or jax.tree_util.treedef_is_leaf(structure):
+            raise TypeError(
+                f"support{where} must be None, come from probjax_ais.support, or be structured "
+                f"like the particle, but got {support!r}."
+            )
+    return [
+        leaf_support
+        for part, (path, child) in zip(parts, children, strict=True)
+        for leaf_support in supports_of_leaves(part, child, where + jax.tree_util.keystr(path))
+    ]
+
+
+def _check_fits(support: Support, leaf: Any, where: str) -> None:
+    if not is_real(leaf):
+        raise TypeError(f"support{where} needs floating-point values, but they are {leaf.dtype}.")
+    for shape in map(np.shape, (support.low, support.high)):
+        pairs = zip(shape[::-1], leaf.shape[::-1], strict=False)
+        if len(shape) > leaf.ndim or any(ours not in (1, theirs) for ours, theirs in pairs):
+            raise ValueError(
+                f"support{where} has bounds of shape {shape}, which do not broadcast to the "
+                f"parameter's shape, {leaf.shape}."
+            )

@@ -1,0 +1,187 @@
+"""The one compiled program behind `infer`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.lanes import when
+from probjax_ais.core.pytrees import select
+from probjax_ais.core.status import Status, or_else
+from probjax_ais.inference import masses, rounds
+from probjax_ais.inference.bridge import Origin
+from probjax_ais.inference.masses import Mass
+from probjax_ais.inference.measure import Route
+from probjax_ais.inference.plan import Plan, Round
+from probjax_ais.inference.problem import Problem
+from probjax_ais.inference.result import Inference
+from probjax_ais.inference.schedule import Schedule
+from probjax_ais.inference.setup import Request, Setup, set_up
+from probjax_ais.inference.strategy import Goal, Phase, Progress, verdict
+from probjax_ais.inference.survey import first_params
+
+# At this tolerance or below, the weights are worth at least `num_draws` equal ones.
+_TOLERANCE_FOR_ALL_DRAWS = 0.05
+
+
+@jax.jit
+def conduct(
+    key: jax.Array, request: Request, tolerance: float, budget: float, plan: Plan | None
+) -> Inference:
+    """Learn a plan and carry it out, or replay the one that is given."""
+    setup_key, own_key, key = jax.random.split(key, 3)
+    setup = set_up(setup_key, request)
+    problem, spent = setup.problem, jnp.asarray(setup.num_evaluations, float)
+    schedule = Schedule.empty(first_params(problem, setup.prior.draws))
+    first = rounds.begin(
+        problem, Route(problem.prior_source(), schedule, jnp.int32(0)), request.num_draws
+    )
+    if plan is not None:
+        _check_plan(plan, first, problem)
+    share = jnp.minimum(_TOLERANCE_FOR_ALL_DRAWS / tolerance, 1) ** 2
+    numbers = tolerance, share * request.num_draws, budget, jnp.zeros(len(Origin))
+    goal = Goal(*(jnp.asarray(x, float) for x in numbers))
+
+    status, own_mass = setup.prior.status, None
+    if setup.own is not None:
+        status = or_else(status, setup.own.status)
+        own_mass = _measure_own(own_key, setup, _unless(status, first), goal, plan)
+        status = or_else(status, own_mass.status)
+    first = _unless(status, first._replace(spent=spent))
+    if problem.allows_references:
+        last, prior_mass = _solve_with_mass(key, setup, first, goal, own_mass, plan)
+    else:
+        last, prior_mass = _play(key, problem, goal, first, plan and plan.posterior, False), None
+    return _conclude(setup, last, goal, prior_mass, own_mass)
+
+
+def _unless(status: jax.Array, progress: Progress) -> Progress:
+    phase = jnp.where(status == Status.OK, progress.phase, jnp.int32(Phase.DONE))
+    return progress._replace(phase=phase, status=status)
+
+
+def _play(
+    key: jax.Array, problem: Problem, goal: Goal, first: Progress, frozen: Round | None, pauses: Any
+) -> Progress:
+    if frozen is None:
+        return rounds.solve(key, problem, goal, first, pauses)
+    return rounds.send(key, problem, goal, first._replace(**frozen._asdict()))
+
+
+def _measure_own(
+    key: jax.Array, setup: Setup, first: Progress, goal: Goal, plan: Plan | None
+) -> Mass:
+    assert setup.own is not None
+    problem, goal = (
+        masses.of_own_reference(setup.problem, setup.own.draws),
+        masses.goal_for_mass(goal),
+    )
+    if plan is None:
+        first = _unless(first.status, masses.begin_with_draws(problem, first, setup.own.draws))
+    return Mass.of(_play(key, problem, goal, first, plan and plan.reference_mass, False), goal)
+
+
+def _solve_with_mass(
+    key: jax.Array, setup: Setup, first: Progress, goal: Goal, own: Mass | None, plan: Plan | None
+) -> tuple[Progress, Mass]:
+    """Go as far as the prior's own draws serve; if a pilot is due, measure the prior's mass first.
+
+    The three jobs are turns of one loop, so that the rounds are compiled once.
+    """
+    mass_goal = masses.goal_for_mass(goal)
+    idle = first._replace(phase=jnp.int32(Phase.DONE))
+
+    def work(job: jax.Array, carry: tuple[Progress, Mass]) -> tuple[Progress, Mass]:
+        main, mass = carry
+        is_mass, frozen = job == 1, None
+        if plan is None:
+            is_due = is_mass & (main.phase == Phase.EXPLORE)
+            start = select(is_mass, idle, main)
+            start = when(
+                is_due,
+                lambda p: masses.begin_with_draws(setup.problem, p, setup.prior.draws),
+                start,
+            )
+        else:
+            start, frozen = first, select(is_mass, plan.prior_mass, plan.posterior)
+        problem = dataclasses.replace(setup.problem, has_likelihood=~is_mass)
+        aim = select(is_mass, mass_goal, _given_masses(goal, mass, own))
+        last = _play(jax.random.fold_in(key, job), problem, aim, start, frozen, job == 0)
+        mass = select(is_mass, Mass.of(last, mass_goal), mass)
+        # Without its mass, the prior is the only source that gives the evidence.
+        main = main._replace(may_fit=mass.status == Status.OK)
+        return select(is_mass, main, last), mass
+
+    return jax.lax.fori_loop(0 if plan is None else 1, 3, work, (first, Mass.of(idle, mass_goal)))
+
+
+def _given_masses(goal: Goal, prior: Mass | None, own: Mass | None) -> Goal:
+    """Correct each source for the masses, and leave room in the tolerance for their errors."""
+    if prior is None:
+        return goal
+    # The inverse of an unbiased estimate is too high by its variance.
+    fitted = -(prior.log + prior.stderr**2)
+    own_log, own_stderr = (0, 0) if own is None else own[:2]
+    variance = goal.tolerance**2 - prior.stderr**2 - own_stderr**2
+    return goal._replace(
+        tolerance=jnp.sqrt(jnp.maximum(variance, goal.tolerance**2 / 2)),
+        log_offsets=jnp.stack([jnp.zeros_like(fitted), fitted, fitted + own_log]),
+    )
+
+
+def _conclude(
+    setup: Setup, last: Progress, goal: Goal, prior: Mass | None, own: Mass | None
+) -> Inference:
+    problem, tally, origin = setup.problem, last.tally, last.route.source.origin
+    sums = tally.moments
+    status = verdict(last, _given_masses(goal, prior, own))
+    variance = sums.stderr**2
+    if own is not None:
+        variance += jnp.where(origin == Origin.OWN, own.stderr**2, 0)
+    if prior is not None:
+        status = or_else(status, jnp.where(origin == Origin.PRIOR, Status.OK, prior.status))
+        # A mass this near 1 could not move the estimate out of its error bar.
+        is_one = jnp.abs(prior.log) + 2 * prior.stderr < jnp.minimum(
+            jnp.sqrt(variance), goal.tolerance / 2
+        )
+        prior = prior._replace(
+            log=jnp.where(is_one, 0, prior.log), stderr=jnp.where(is_one, 0, prior.stderr)
+        )
+        variance += jnp.where(origin == Origin.PRIOR, 0, prior.stderr**2)
+    log_evidence = sums.log_mean + _given_masses(goal, prior, own).log_offsets[origin]
+    rounding = jnp.finfo(log_evidence.dtype).eps * log_evidence
+
+    particles, loglikelihoods = tally.draws
+    offender = problem.prior.constrain(tally.health.offender)[0]
+    for sample in filter(None, (setup.own, setup.prior)):
+        offender = select(sample.status == Status.OK, offender, sample.offender)
+    is_ok = status == Status.OK
+    return Inference(
+        particles=jax.vmap(lambda free: problem.prior.constrain(free)[0])(particles),
+        loglikelihoods=loglikelihoods,
+        log_evidence=jnp.where(is_ok | (status == Status.ZERO_WEIGHTS), log_evidence, jnp.nan),
+        log_evidence_stderr=jnp.where(is_ok, jnp.sqrt(variance + rounding**2), jnp.nan),
+        status=status,
+        plan=Plan(
+            Round(last.route, last.num_batches),
+            prior and prior.round,
+            own and own.round,
+            setup.lacks_gradient,
+            problem.num_particles,
+        ),
+        num_evaluations=last.spent,
+        num_effective_draws=1 / (1 / sums.num_effective + 1 / len(loglikelihoods)),
+        nan_share=last.nan_share,
+        offender=offender,
+    )
+
+
+def _check_plan(plan: Plan, first: Progress, problem: Problem) -> None:
+    ours, theirs = jax.eval_shape(lambda: (first.route, plan.posterior.route))
+    has_own = plan.reference_mass is not None
+    if ours != theirs or has_own != (problem.own is not None):
+        raise ValueError(
+            "plan does not fit this call. Pass the plan of one result, with particles of the "
+            "same shapes and dtypes and the same move, support and reference that made it."
+        )

@@ -1,0 +1,102 @@
+"""What `infer` returns."""
+
+import itertools
+import math
+
+import jax
+import numpy as np
+
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass
+from probjax_ais.core.status import Status
+from probjax_ais.inference.bridge import Origin
+from probjax_ais.inference.plan import Plan
+from probjax_ais.inference.tables import format_table, with_error
+
+_ORIGINS = {
+    Origin.PRIOR: "the prior",
+    Origin.FITTED: "a fitted reference",
+    Origin.OWN: "your reference",
+}
+
+
+@pytree_dataclass
+class Inference:
+    """A posterior and its evidence: a pytree of arrays that holds none of the model's data.
+
+    Attributes:
+        particles: Equally weighted draws in random order, with leaves of shape (num_draws, ...).
+        loglikelihoods: Theirs, shape (num_draws,).
+        log_evidence: The estimate of log Z, shape (). NaN after a failure; -inf if no draw
+            had any likelihood.
+        log_evidence_stderr: Its standard error, shape (); NaN unless the status is OK.
+        status: The `Status` code, shape ().
+        plan: The frozen final round.
+        num_evaluations: Of the likelihood or its gradient, pilots included, as a float.
+        num_effective_draws: How many independent draws the particles are worth.
+        nan_share: The share of the prior's draws that `on_nan="reject"` gave zero weight.
+        offender: After a failure that one particle caused, that particle.
+    """
+
+    particles: PyTree
+    loglikelihoods: jax.Array
+    log_evidence: jax.Array
+    log_evidence_stderr: jax.Array
+    status: jax.Array
+    plan: Plan
+    num_evaluations: jax.Array
+    num_effective_draws: jax.Array
+    nan_share: jax.Array
+    offender: PyTree
+
+    def summary(self, max_rows: int = 40) -> str:
+        """Return the evidence, how it was found, and a table of up to `max_rows` parameters."""
+        if np.ndim(self.status):
+            raise ValueError(
+                f"This is a batch of results, of shape {np.shape(self.status)}. Take one with "
+                "jax.tree.map(lambda leaf: leaf[index], results)."
+            )
+        status, plan = Status(int(self.status)), self.plan
+        if status != Status.OK:
+            return f"{status.name}. {status.message}"
+        method = f"AIS in {plan.num_steps} steps" if plan.num_steps else "importance sampling"
+        lines = [
+            f"log Z = {with_error(self.log_evidence, self.log_evidence_stderr)}",
+            f"{len(self.loglikelihoods):,} draws, worth {self.num_effective_draws:,.0f}",
+            f"{plan.num_runs:,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
+            f"{self.num_evaluations:,.0f} evaluations in all",
+        ]
+        if plan.lacks_gradient:
+            lines.append("The model has no usable gradient, so any moves were pcn")
+        if self.nan_share:
+            lines.append(f"NaN counted as zero likelihood on {self.nan_share:.2%} of the prior")
+        return "\n".join([*lines, "", _parameter_table(self.particles, max_rows)])
+
+    def __repr__(self) -> str:
+        is_known = isinstance(self.status, np.ndarray | np.generic | jax.Array)
+        if not is_known or isinstance(self.status, jax.core.Tracer) or np.ndim(self.status):
+            return f"Inference(log_evidence={self.log_evidence!r}, status={self.status!r})"
+        return (
+            f"Inference(log_evidence={with_error(self.log_evidence, self.log_evidence_stderr)}, "
+            f"status={Status(int(self.status)).name}, "
+            f"num_effective_draws={self.num_effective_draws:.0f})"
+        )
+
+
+def _parameter_table(particles: PyTree, max_rows: int) -> str:
+    leaves = jax.tree.leaves_with_path(jax.device_get(particles))
+    coordinates = (
+        (jax.tree_util.keystr(path, simple=True, separator=".") or "x", index, leaf)
+        for path, leaf in leaves
+        for index in np.ndindex(leaf.shape[1:])
+    )
+    rows = [["", "mean", "sd", "5%", "50%", "95%"]]
+    for name, index, leaf in itertools.islice(coordinates, max_rows):
+        values = leaf[:, *index].astype(float)
+        numbers = [values.mean(), values.std(), *np.quantile(values, [0.05, 0.5, 0.95])]
+        # Enough digits to show the spread, however far from zero it lies.
+        ratio = abs(numbers[0]) / numbers[1] if numbers[1] else 1
+        digits = 3 + min(int(math.log10(max(ratio, 1))), 9)
+        cells = [f"{x:.{3 if column == 1 else digits}g}" for column, x in enumerate(numbers)]
+        rows.append([name + (str(list(index)) if index else ""), *cells])
+    num_left = sum(math.prod(leaf.shape[1:]) for _, leaf in leaves) - (len(rows) - 1)
+    return format_table(rows) + (f"\n... and {num_left:,} more" if num_left else "")

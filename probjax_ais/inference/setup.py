@@ -1,0 +1,165 @@
+"""From a user's arguments to a `Problem`, with the checks that need only draws of the prior."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.packing import Packed, pack
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.core.status import Status, first_failure
+from probjax_ais.inference import prior_checks
+from probjax_ais.inference.autopilot import Autopilot
+from probjax_ais.inference.memory import safe_batch_size
+from probjax_ais.inference.model import Law, Likelihood, draw_many, supports_of_leaves
+from probjax_ais.inference.problem import Problem, pool_size
+from probjax_ais.moves.batch import Columns, Rows
+from probjax_ais.moves.chain import MetropolisMove
+from probjax_ais.moves.custom import custom_move
+from probjax_ais.population import particles as population
+from probjax_ais.population.layout import Layout
+from probjax_ais.tempering.posterior import PosteriorPath
+
+NUM_GRADIENT_PROBES = 32
+
+
+@pytree_dataclass
+class Request:
+    """The arguments of `infer` that describe the model and the shape of the work."""
+
+    logprior: Packed
+    loglikelihood: Packed
+    sample_prior: Packed
+    support: Packed
+    move: Packed | None
+    reference: tuple[Packed, Packed] | None
+    num_draws: int = static()
+    num_particles: int = static()
+    batch_size: int | None = static()
+    reject_nan: bool = static()
+
+
+class Sample(NamedTuple):
+    """Draws of a `Law` in free coordinates, a status for them, and one to blame as drawn."""
+
+    draws: PyTree
+    status: jax.Array
+    offender: PyTree
+
+
+class Setup(NamedTuple):
+    """A problem, with draws of its prior and of the user's reference, if any."""
+
+    problem: Problem
+    prior: Sample
+    own: Sample | None
+    lacks_gradient: jax.Array
+    num_evaluations: int
+
+
+def set_up(key: jax.Array, request: Request) -> Setup:
+    """Check the shapes of a model, draw from its prior, and choose the move."""
+    particle = _shape_of_draw("sample_prior", request.sample_prior, key)
+    move = None if request.move is None else request.move.unpack()
+    if not any(leaf.size for leaf in jax.tree.leaves(particle)):
+        move = custom_move(_stay)
+    if move is None or isinstance(move, MetropolisMove):
+        Layout.of(jax.eval_shape(population.lift, particle))  # Refuses values that are not real.
+    allows_references = population.is_real(particle) and getattr(move, "any_path", move is None)
+    supports = tuple(supports_of_leaves(request.support.unpack(), particle))
+    if not (move is None or isinstance(move, MetropolisMove)):
+        supports = (None,) * len(supports)  # A user's move works in the user's coordinates.
+
+    prior = Law(request.logprior, request.sample_prior, supports)
+    likelihood = Likelihood(request.loglikelihood, prior)
+    own = _own_law(key, request, particle, supports, allows_references)
+    size = sum(leaf.size for leaf in jax.tree.leaves(particle))
+    count = pool_size(size if allows_references else 0, request.num_particles)
+
+    def logposterior(free: PyTree) -> jax.Array:
+        return PosteriorPath(pack(prior), pack(likelihood)).at(jnp.ones(()), free)(free)
+
+    batch_size = request.batch_size or safe_batch_size(
+        logposterior, particle, request.num_particles
+    )
+    prior_key, own_key = jax.random.split(key)
+    sample = _draw_and_check(prior_key, prior, count, batch_size)
+    anchor = _find_anchor(prior, sample.draws, batch_size)
+    lacks_gradient, num_evaluations = jnp.array(False), 0
+    if move is None:
+        has_reverse_mode = prior_checks.has_reverse_mode(logposterior, particle)
+        lacks_gradient = jnp.array(True)
+        if has_reverse_mode:
+            probes = jax.tree.map(lambda leaf: leaf[:NUM_GRADIENT_PROBES], sample.draws)
+            target = PosteriorPath(pack(prior), pack(likelihood)).at(jnp.ones(()), anchor)
+            layout = Layout.of(probes)
+            evaluation = target.evaluate(
+                Columns(layout.to_columns(probes), layout, True, batch_size)
+            )
+            lacks_gradient = ~prior_checks.has_usable_gradient(evaluation)
+            num_evaluations = NUM_GRADIENT_PROBES
+        move = Autopilot(~lacks_gradient, has_reverse_mode)
+
+    problem = Problem(
+        prior=prior,
+        likelihood=likelihood,
+        own=own,
+        move=pack(move),
+        anchor=anchor,
+        has_likelihood=jnp.array(True),
+        allows_references=allows_references,
+        num_particles=request.num_particles,
+        batch_size=batch_size,
+        reject_nan=request.reject_nan,
+    )
+    own_sample = None if own is None else _draw_and_check(own_key, own, count, batch_size)
+    return Setup(problem, sample, own_sample, lacks_gradient, num_evaluations)
+
+
+def _stay(key: jax.Array, position: PyTree, target: Any) -> PyTree:
+    return position
+
+
+def _shape_of_draw(name: str, sample: Packed, key: jax.Array) -> PyTree:
+    shapes = jax.eval_shape(lambda key: population.take(draw_many(sample, key, 1), 0), key)
+    if not jax.tree.leaves(shapes):
+        raise TypeError(f"{name}(key) must return one particle, but returned {shapes!r}.")
+    return shapes
+
+
+def _own_law(
+    key: jax.Array, request: Request, particle: PyTree, supports: Any, allows_references: bool
+) -> Law | None:
+    if request.reference is None:
+        return None
+    if not allows_references:
+        raise ValueError(
+            "reference needs real-valued particles and a move that suits any path. If yours "
+            "uses only target(x), make it with custom_move(..., any_path=True)."
+        )
+    drawn = _shape_of_draw("reference.sample", request.reference[1], key)
+    if drawn != particle:
+        raise ValueError(
+            f"reference.sample must return a particle like the prior's, {particle}, but "
+            f"returned {drawn}."
+        )
+    return Law(*request.reference, supports)
+
+
+def _draw_and_check(key: jax.Array, law: Law, count: int, batch_size: int | None) -> Sample:
+    draw_key, check_key = jax.random.split(key)
+    drawn = draw_many(law.user_sample, draw_key, count)
+    draws = law.release(drawn)
+    leaves = (jnp.isnan(leaf).reshape(count, -1).any(axis=1) for leaf in jax.tree.leaves(draws))
+    is_outside = jnp.any(jnp.stack(list(leaves)), axis=0)
+    failures: dict[Status, Any] = {Status.OUTSIDE_SUPPORT: jnp.any(is_outside)}
+    if population.is_real(draws) and Layout.of(draws).size:
+        failures[Status.PRIOR_MISMATCH] = prior_checks.is_mismatched(
+            check_key, law, draws, batch_size
+        )
+    return Sample(draws, first_failure(failures), population.take(drawn, jnp.argmax(is_outside)))
+
+
+def _find_anchor(prior: Law, draws: PyTree, batch_size: int | None) -> PyTree:
+    first = jax.tree.map(lambda leaf: leaf[:NUM_GRADIENT_PROBES], draws)
+    return PosteriorPath(pack(prior), pack(None)).find_anchor(Rows(first, batch_size))

@@ -1,0 +1,108 @@
+"""Maps between one array of parameters and the whole real line."""
+
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from probjax_ais.core.checks import check_values, is_traced
+from probjax_ais.core.pytrees import pytree_dataclass, static
+
+
+@pytree_dataclass
+class Support:
+    """Where an array of parameters lives. The bounds broadcast to its shape."""
+
+    low: ArrayLike
+    high: ArrayLike
+    kind: Literal["interval", "log", "periodic"] = static()
+
+    def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Map real numbers into the support; also return each one's log derivative."""
+        low, high = self._ends(free.dtype)
+        if self.kind == "periodic":
+            return low + (free - low) % (high - low), jnp.zeros_like(free)
+        value, log_slope = _squeeze(free, low, high)
+        return (jnp.exp(value), log_slope + value) if self.kind == "log" else (value, log_slope)
+
+    def release(self, value: jax.Array) -> jax.Array:
+        """Invert `constrain`. A value on an edge goes just inside, and one outside to NaN."""
+        inside = (jnp.asarray(self.low, value.dtype) <= value) & (
+            value <= jnp.asarray(self.high, value.dtype)
+        )
+        if self.kind != "periodic":
+            value = _stretch(
+                jnp.log(value) if self.kind == "log" else value, *self._ends(value.dtype)
+            )
+        return jnp.where(inside, value, jnp.nan)
+
+    def _ends(self, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
+        low, high = jnp.asarray(self.low, dtype), jnp.asarray(self.high, dtype)
+        return (jnp.log(low), jnp.log(high)) if self.kind == "log" else (low, high)
+
+
+def interval(low: ArrayLike, high: ArrayLike) -> Support:
+    """Values between two bounds, which may be infinite or differ from entry to entry.
+
+    Example:
+        >>> value, _ = interval(2.0, 4.0).constrain(jnp.zeros(()))
+        >>> float(value)
+        3.0
+    """
+    return _bounded(low, high, "interval")
+
+
+def positive() -> Support:
+    """Values above zero."""
+    return log_scaled(0.0, np.inf)
+
+
+def log_scaled(low: ArrayLike, high: ArrayLike) -> Support:
+    """Like `interval`, for positive values that span orders of magnitude."""
+    check_values("low", low, lambda v: v >= 0, "at least 0")
+    return _bounded(low, high, "log")
+
+
+def periodic(low: ArrayLike = 0.0, high: ArrayLike = 2 * np.pi) -> Support:
+    """Values on a circle, such as a phase: `high` is the same point as `low`."""
+    check_values("low", low, np.isfinite, "finite")
+    check_values("high", high, np.isfinite, "finite")
+    return _bounded(low, high, "periodic")
+
+
+def _bounded(
+    low: ArrayLike, high: ArrayLike, kind: Literal["interval", "log", "periodic"]
+) -> Support:
+    low, high = (jnp.asarray(x) if is_traced(x) else np.asarray(x, float) for x in (low, high))
+    if not is_traced(low):
+        check_values("high", high, lambda v: v > low, f"above low={low}")
+    return Support(low, high, kind)
+
+
+def _squeeze(free: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
+    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+    has_both, has_one = has_low & has_high, has_low ^ has_high
+    width = jnp.where(has_both, high - low, 1)
+    # From the nearer end, where floating point resolves the gap.
+    near = -jnp.abs(free)
+    exponential = jnp.exp(jnp.where(has_one, free, near))
+    gap = jnp.where(has_both, width * exponential / (1 + exponential), exponential)
+    from_low = jnp.where(has_both, free < 0, has_low)
+    value = jnp.where(has_low | has_high, jnp.where(from_low, low + gap, high - gap), free)
+    between = jnp.log(width) + near - 2 * jnp.log1p(jnp.where(has_both, exponential, 0))
+    return value, jnp.where(has_both, between, jnp.where(has_one, free, 0))
+
+
+def _stretch(value: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
+    limits = jnp.finfo(value.dtype)
+    value = jnp.maximum(value, jnp.where(jnp.isneginf(value), np.log(limits.tiny) + 1, value))
+
+    def log_gap(end: jax.Array) -> jax.Array:
+        smallest = jnp.maximum(limits.eps * jnp.abs(end), limits.tiny / limits.eps)
+        return jnp.log(jnp.maximum(jnp.abs(value - end), smallest))
+
+    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+    one_sided = jnp.where(has_low, log_gap(low), jnp.where(has_high, log_gap(high), value))
+    return jnp.where(has_low & has_high, log_gap(low) - log_gap(high), one_sided)

@@ -1,0 +1,28 @@
+"""How much chains still remember of where they started."""
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import PyTree
+
+
+def imprint(particles: PyTree, live: jax.Array) -> jax.Array:
+    """Return each coordinate, and its distance from the mean, as centred rows: (2d, n).
+
+    The distances matter because a move can turn x into -x and forget nothing.
+    """
+    leaves = [jnp.moveaxis(leaf, 0, -1) for leaf in jax.tree.leaves(particles)]
+    rows = jnp.concatenate([leaf.reshape(-1, len(live)).astype(float) for leaf in leaves])
+
+    def centred(rows: jax.Array) -> jax.Array:
+        shifted = jnp.where(live, rows - rows[:, jnp.argmax(live), None], 0)
+        return jnp.where(live, shifted - shifted.sum(axis=1, keepdims=True) / live.sum(), 0)
+
+    rows = centred(rows)
+    return jnp.concatenate([rows, centred(jnp.abs(rows))])
+
+
+def largest_correlation(first: jax.Array, second: jax.Array) -> jax.Array:
+    """Return the largest correlation between rows of two imprints; constant rows have none."""
+    sizes = jnp.linalg.norm(first, axis=1) * jnp.linalg.norm(second, axis=1)
+    return jnp.max(jnp.sum(first * second, axis=1) / sizes, where=sizes > 0, initial=0)

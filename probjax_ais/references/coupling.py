@@ -1,0 +1,92 @@
+"""Scales that depend on another coordinate, as in hierarchical models."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.population import moments
+from probjax_ais.population.fusion import materialise
+from probjax_ais.references.pool import Pool
+
+# Beyond this many standard deviations of its driver, a scale stops changing.
+_REACH = 6.0
+# Between a driver and the log distance from the centre; weaker may be noise.
+_MIN_CORRELATION = 0.15
+_NUM_STEPS = 3
+
+
+class Coupling(NamedTuple):
+    """Scales each coordinate about its centre by `exp(slope * standardised driver)`.
+
+    No driver is itself scaled, so the map inverts in one pass. Fields have shape (d, 1),
+    apart from `drivers`, (d,).
+    """
+
+    drivers: jax.Array
+    slopes: jax.Array
+    centres: jax.Array
+    driver_means: jax.Array
+    driver_scales: jax.Array
+
+    @classmethod
+    def identity(cls, size: int) -> "Coupling":
+        """Return the coupling that changes nothing."""
+        zeros = jnp.zeros((size, 1), float)
+        return cls(jnp.zeros(size, jnp.int32), zeros, zeros, zeros, zeros + 1)
+
+    @property
+    def is_active(self) -> jax.Array:
+        """Whether any coordinate is scaled."""
+        return jnp.any(self.slopes != 0)
+
+    def apply(self, inner: jax.Array) -> jax.Array:
+        """Map (d, n) positions with fixed scales to those of the target."""
+        return self.centres + (inner - self.centres) * jnp.exp(self._log_scales(inner))
+
+    def undo(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Invert `apply`; also return the log of the factor (n,) by which volume shrinks."""
+        logs = materialise(self._log_scales(columns))
+        return self.centres + (columns - self.centres) * jnp.exp(-logs), logs.sum(axis=0)
+
+    def straighten(self, pool: Pool) -> Pool:
+        """Return the pool as it looks before `apply`."""
+        inner, log_volume = self.undo(pool.columns)
+        _, pull_back = jax.vjp(lambda x: (self.apply(x), self._log_scales(x).sum()), inner)
+        (scores,) = pull_back((pool.scores, jnp.ones((), inner.dtype)))
+        return Pool(inner, pool.logdensities + log_volume, scores)
+
+    def _log_scales(self, columns: jax.Array) -> jax.Array:
+        standard = (columns[self.drivers] - self.driver_means) / self.driver_scales
+        return self.slopes * jnp.clip(standard, -_REACH, _REACH)
+
+
+def fit_coupling(columns: jax.Array) -> Coupling:
+    """Give each coordinate the driver that best predicts its distance from its centre."""
+    size, count = columns.shape
+    ones = jnp.ones_like(columns[0])
+    means = moments.mean(columns, ones)[:, None]
+    scales = jnp.sqrt(moments.variances(columns, ones, jnp.ones(())))[:, None]
+    points = materialise((columns - means) / scales)
+    index = jnp.arange(size)
+
+    def improve(_: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        logs = jnp.log(jnp.abs(points - carry[0]) + jnp.finfo(points.dtype).eps)
+        logs = materialise(logs - logs.mean(axis=1, keepdims=True))
+        slopes = jnp.where(index == index[:, None], 0, moments.product(logs, points.T) / count)
+        drivers = jnp.argmax(jnp.abs(slopes), axis=1).astype(jnp.int32)
+        slopes = slopes[index, drivers, None]
+        # The points in the neck of a funnel say most about its centre.
+        precisions = jax.nn.softmax(-2 * slopes * jnp.clip(points[drivers], -2, 2), axis=1)
+        centres = jnp.sum(precisions * points, axis=1, keepdims=True)
+        return centres, slopes, drivers, jnp.abs(slopes[:, 0]) / jnp.sqrt(jnp.mean(logs**2, axis=1))
+
+    first = jnp.zeros_like(means), jnp.zeros_like(means), jnp.zeros(size, jnp.int32), means[:, 0]
+    centres, slopes, drivers, strengths = jax.lax.fori_loop(0, _NUM_STEPS, improve, first)
+
+    # A coordinate either drives or is driven, whichever explains more.
+    gains = jnp.where(strengths > _MIN_CORRELATION, strengths**2, 0)
+    is_driven = gains > jnp.zeros_like(gains).at[drivers].add(gains)
+    is_driven = (is_driven & ~is_driven[drivers])[:, None]
+    slopes, centres = (jnp.where(is_driven, x, 0) for x in (slopes, means + scales * centres))
+    return Coupling(drivers, slopes, centres, means[drivers], scales[drivers])

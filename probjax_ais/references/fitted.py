@@ -1,0 +1,150 @@
+"""The reference that `infer` fits: the best of a mixture and of marginals, after a coupling."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import select
+from probjax_ais.population.noise import Noise
+from probjax_ais.references import mixture as mixtures
+from probjax_ais.references.coupling import Coupling, fit_coupling
+from probjax_ais.references.marginals import Marginals, fit_marginals
+from probjax_ais.references.mixture import Mixture
+from probjax_ais.references.pool import Pool
+
+# Beyond this many coordinates, no (d, d) matrix is formed.
+MAX_DENSE_SIZE = 2048
+# With less variance in its log weights than this, a reference is not worth improving.
+_GOOD_MISFIT = 0.2
+_MIN_GAIN, _MIN_RELATIVE_GAIN = 0.05, 0.15
+_STEPS_AFTER_SPLIT = 2
+_MAX_FRUITLESS_SPLITS = 2
+
+
+class FittedReference(NamedTuple):
+    """A normalised density on (d, n) matrices: `mixture` if it has parts, else `marginals`."""
+
+    coupling: Coupling
+    mixture: Mixture | None
+    marginals: Marginals
+
+    @classmethod
+    def blank(cls, size: int) -> "FittedReference":
+        """Return a reference to be overwritten."""
+        room = max(1, min(8, 512 // size))
+        mixture = Mixture.blank(size, room) if size <= MAX_DENSE_SIZE else None
+        return cls(Coupling.identity(size), mixture, Marginals.blank(size))
+
+    def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the log density (n,) and its gradient (d, n)."""
+        coupling, ones = self.coupling, jnp.ones_like(columns[0])
+
+        def pull_back(gradients: jax.Array) -> jax.Array:
+            return jax.vjp(coupling.undo, columns)[1]((gradients, -ones))[0]
+
+        inner, log_volume = jax.lax.cond(
+            coupling.is_active, coupling.undo, lambda x: (x, 0 * ones), columns
+        )
+        values, gradients = self._call("evaluate", inner)
+        gradients = jax.lax.cond(coupling.is_active, pull_back, lambda x: x, gradients)
+        return values - log_volume, gradients
+
+    def draw(self, noise: Noise) -> jax.Array:
+        """Return independent draws, shape (d, n)."""
+        inner = self._call("draw", noise)
+        return jax.lax.cond(self.coupling.is_active, self.coupling.apply, lambda x: x, inner)
+
+    def _call(self, method: str, argument: Any) -> Any:
+        if self.mixture is None:
+            return getattr(self.marginals, method)(argument)
+        branches = getattr(self.mixture, method), getattr(self.marginals, method)
+        return jax.lax.cond(self.mixture.num_parts > 0, *branches, argument)
+
+
+class Fit(NamedTuple):
+    """A reference, and how it fares on a pool: see `Pool.loss` and `Pool.misfit`."""
+
+    reference: Any
+    loss: jax.Array
+    misfit: jax.Array
+
+    @classmethod
+    def of(cls, reference: Any, pool: Pool, logdensities: jax.Array) -> "Fit":
+        """Judge a reference whose log densities at the pool's points are known."""
+        ones = jnp.ones_like(logdensities)
+        loss = jnp.nan_to_num(pool.loss(logdensities, ones), nan=jnp.inf, posinf=jnp.inf)
+        return cls(reference, loss, pool.misfit(logdensities, ones))
+
+    def beats(self, other: "Fit") -> jax.Array:
+        """Whether this is clearly the better fit."""
+        margin = _MIN_GAIN + _MIN_RELATIVE_GAIN * jnp.minimum(self.misfit, other.misfit)
+        return self.loss + margin < other.loss
+
+
+def fit_reference(pool: Pool) -> Fit:
+    """Try ever richer references until one is good, and return the best."""
+    blank = FittedReference.blank(len(pool.columns))
+    best = Fit(blank, *(jnp.array(jnp.inf, float),) * 2)
+    if blank.mixture is not None:
+        best = _fit_mixtures(pool, best)
+
+    def try_marginals(best: Fit) -> Fit:
+        coupling = best.reference.coupling
+        inner = coupling.straighten(pool)
+        marginals = fit_marginals(inner)
+        values = marginals.evaluate(inner.columns)[0] + pool.logdensities - inner.logdensities
+        new = Fit.of(blank._replace(coupling=coupling, marginals=marginals), pool, values)
+        return select(new.beats(best), new, best)
+
+    return jax.lax.cond(best.misfit > _GOOD_MISFIT, try_marginals, lambda best: best, best)
+
+
+class _Search(NamedTuple):
+    attempt: jax.Array
+    last_gain: jax.Array  # The attempt that gave `best`.
+    best: Fit
+    memberships: jax.Array
+    logdensities: jax.Array  # Of the last attempt.
+
+
+def _fit_mixtures(pool: Pool, nothing: Fit) -> Fit:
+    """Attempt 0 is one t law, 1 adds a coupling, and each later one adds a part."""
+    blank = nothing.reference
+    room = len(blank.mixture.log_shares)
+
+    def is_open(search: _Search) -> jax.Array:
+        hopeful = search.attempt - jnp.maximum(search.last_gain, 1) <= _MAX_FRUITLESS_SPLITS
+        return (search.attempt <= room) & hopeful & (search.best.misfit > _GOOD_MISFIT)
+
+    def attempt(search: _Search) -> _Search:
+        index, last_gain, best, memberships, logdensities = search
+        coupling = jax.lax.cond(
+            index == 1, fit_coupling, lambda _: best.reference.coupling, pool.columns
+        )
+        inner = coupling.straighten(pool)
+        log_volume = inner.logdensities - pool.logdensities
+        num_parts = jnp.maximum(index, 1)
+        memberships = jax.lax.cond(
+            index > 1,
+            lambda: mixtures.split(inner, logdensities + log_volume, memberships, index - 1),
+            lambda: memberships,
+        )
+
+        def improve(_: int, fitted: tuple[Mixture, jax.Array, jax.Array]) -> Any:
+            return mixtures.fit_parts(inner, fitted[2], num_parts, fitted[0])
+
+        is_repeat = (index == 1) & ~coupling.is_active
+        num_steps = jnp.where(index > 1, _STEPS_AFTER_SPLIT, ~is_repeat)
+        first = blank.mixture, logdensities, memberships
+        mixture, values, memberships = jax.lax.fori_loop(0, num_steps, improve, first)
+        values = values - log_volume
+        new = Fit.of(blank._replace(coupling=coupling, mixture=mixture), pool, values)
+        gains = new.beats(best) & ~is_repeat
+        values = jnp.where((index == 1) & ~gains, logdensities, values)
+        last_gain, best = select(gains, (index, new), (last_gain, best))
+        return _Search(index + 1, last_gain, best, memberships, values)
+
+    zero, ones = jnp.int32(0), jnp.ones_like(pool.logdensities)
+    first = _Search(zero, zero, nothing, jnp.outer(jnp.arange(room) == 0, ones), ones)
+    return jax.lax.while_loop(is_open, attempt, first).best

@@ -1,0 +1,99 @@
+"""Independent coordinates, each a mixture of a few Gaussians.
+
+It serves what no small mixture in all coordinates can: many that are each skewed, bounded
+or bimodal.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.population import moments
+from probjax_ais.population.fusion import materialise, sum_rows
+from probjax_ais.population.noise import Noise
+from probjax_ais.references.pool import Pool
+
+# In standard deviations of the pool. The last part stays wide, to cover the tails.
+_FIRST_MEANS, _FIRST_SCALES = (-1.0, 0.0, 1.0, 0.0), (0.5, 0.5, 0.5, 3.0)
+_WIDE_SHARE = 0.01
+_NUM_STEPS = 12
+_MAX_POINTS = 1536
+# What a mixture must gain over one Gaussian, in nats, to be more than the pool's noise.
+_MIN_GAIN = 0.03
+
+
+class Marginals(NamedTuple):
+    """Each field has shape (4, d, 1): parts, then coordinates."""
+
+    means: jax.Array
+    scales: jax.Array
+    shares: jax.Array
+
+    @classmethod
+    def blank(cls, size: int) -> "Marginals":
+        """Return marginals to be overwritten."""
+        return cls(*(jnp.ones((len(_FIRST_MEANS), size, 1), float),) * 3)
+
+    def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the log density (n,) and its gradient (d, n)."""
+        values, memberships = self.weigh(columns)
+        gradients = sum(memberships * (self.means - columns) / self.scales**2)
+        return sum_rows(values), jnp.asarray(gradients)
+
+    def weigh(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return each coordinate's log density (d, n), and each part's share in it (4, d, n)."""
+        peaks = materialise(jnp.log(self.shares / self.scales) - math.log(2 * math.pi) / 2)
+        logs = peaks - ((columns - self.means) / self.scales) ** 2 / 2
+        largest = materialise(jnp.max(logs, axis=0))
+        relative = materialise(jnp.exp(logs - largest))
+        total = sum(relative)
+        return largest + jnp.log(total), relative / total
+
+    def draw(self, noise: Noise) -> jax.Array:
+        """Return independent draws, shape (d, n)."""
+        size, dtype = self.means.shape[1], self.means.dtype
+        labels = noise.choose(self.shares[..., 0])
+        candidates = self.means + self.scales * materialise(noise.skip(size).normal(size, dtype))
+        return jax.lax.select_n(labels, *candidates)
+
+
+def fit_marginals(pool: Pool) -> Marginals:
+    """Fit each coordinate by one Gaussian from its scores, or else by a mixture."""
+    stride = math.ceil(len(pool.logdensities) / _MAX_POINTS)
+    columns, scores = pool.columns[:, ::stride], pool.scores[:, ::stride]
+    ones = jnp.ones_like(columns[0])
+    centre = moments.mean(columns, ones)[:, None]
+    spread = jnp.sqrt(moments.variances(columns, ones, jnp.ones(())))[:, None]
+    points = materialise((columns - centre) / spread)
+
+    def parts(values: tuple[float, ...]) -> jax.Array:
+        return jnp.asarray(values, points.dtype)[:, None, None] * jnp.ones_like(centre)
+
+    first = Marginals(parts(_FIRST_MEANS), parts(_FIRST_SCALES), parts((0.33, 0.33, 0.33, 0.01)))
+    is_wide = parts((0, 0, 0, 1)) > 0
+
+    def improve(_: int, carry: tuple[Marginals, jax.Array]) -> tuple[Marginals, jax.Array]:
+        values, memberships = carry[0].weigh(points)
+        # One imagined point keeps a part from collapsing onto a few real ones.
+        counts = memberships.sum(axis=2, keepdims=True) + 1
+        means = (memberships * points).sum(axis=2, keepdims=True) / counts
+        squares = (memberships * (points - means) ** 2).sum(axis=2, keepdims=True) + 0.1
+        shares = counts / counts.sum(axis=0) + _WIDE_SHARE * is_wide
+        new = Marginals(
+            jnp.where(is_wide, first.means, means),
+            jnp.where(is_wide, first.scales, jnp.sqrt(squares / counts)),
+            shares / shares.sum(axis=0),
+        )
+        return new, values.mean(axis=1, keepdims=True)
+
+    mixed, height = jax.lax.fori_loop(0, _NUM_STEPS, improve, (first, jnp.zeros_like(centre)))
+    variance = 1 / jnp.std(scores * spread, axis=1, keepdims=True)
+    mean = variance * jnp.mean(scores * spread, axis=1, keepdims=True)
+    single_height = -(jnp.log(2 * math.pi * variance) + (1 + mean**2) / variance) / 2
+    single = Marginals(mean, jnp.sqrt(variance), parts((1, 0, 0, 0)))
+    means, scales, shares = jax.tree.map(
+        lambda a, b: jnp.where(single_height > height - _MIN_GAIN, a, b), single, mixed
+    )
+    return Marginals(centre + spread * means, spread * scales, shares)

@@ -1,0 +1,31 @@
+"""The variance of log Z from one waste-free run.
+
+Each step adds the variance of the mean weight. Given their starts the chains are
+independent, so the spread of the chains' own means measures it, whatever the correlation
+within a chain. It misses the correlation between steps, which only long chains make small.
+"""
+
+import jax
+import jax.numpy as jnp
+
+# How many independent states a chain must be worth.
+MIN_EFFECTIVE_LENGTH = 8
+
+
+def step_variances(log_weights: jax.Array, chain_length: int) -> jax.Array:
+    """Return this step's variance, and what it would be had the chains never moved: (2,)."""
+    chains = (jnp.exp(log_weights) * len(log_weights)).reshape(-1, chain_length) - 1
+    squares = jnp.stack([jnp.mean(jnp.mean(chains, axis=1) ** 2), jnp.mean(chains**2)])
+    return squares / (len(chains) - 1)
+
+
+def effective_length(variances: jax.Array) -> jax.Array:
+    """Return how many independent states a chain was worth, from the sums over the steps."""
+    actual, unmoved = variances[..., 0], variances[..., 1]
+    return jnp.where(actual < jnp.finfo(actual.dtype).eps ** 1.5, jnp.inf, unmoved / actual)
+
+
+def stderr(variances: jax.Array) -> jax.Array:
+    """Return the standard error of log Z, or NaN if the chains were too short to tell."""
+    is_sound = effective_length(variances) >= MIN_EFFECTIVE_LENGTH
+    return jnp.where(is_sound, jnp.sqrt(variances[..., 0]), jnp.nan)
