@@ -61,7 +61,7 @@ def of_own_reference(problem: Problem, draws: PyTree) -> Problem:
     )
 
 
-def begin_with_draws(problem: Problem, first: Progress, draws: PyTree) -> Progress:
+def begin_with_draws(problem: Problem, draws: PyTree, first: Progress) -> Progress:
     """Start the rounds at the fit: exact draws of the prior need no pilot."""
     needs_gradients = getattr(problem.move.unpack(), "needs_gradients", False)
     batch = Columns(

@@ -26,8 +26,8 @@ _MAX_NAN_SHARE_OF_REFERENCE = 0.02
 
 
 def pool_size(size: int, num_particles: int) -> int:
-    """Return at least three populations, and three points for each row of a dense matrix."""
-    num_wanted = 3 * size if size <= MAX_DENSE_SIZE else 0
+    """Return at least three populations, and enough points to fit a dense matrix."""
+    num_wanted = max(3 * size, min(64 * size, 4096)) if size <= MAX_DENSE_SIZE else 0
     return num_particles * max(3, -(-num_wanted // num_particles))
 
 

@@ -1,6 +1,7 @@
 """The one compiled program behind `infer`."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
 import jax
@@ -52,7 +53,10 @@ def conduct(
     if problem.allows_references:
         last, prior_mass = _solve_with_mass(key, setup, first, goal, own_mass, plan)
     else:
-        last, prior_mass = _play(key, problem, goal, first, plan and plan.posterior, False), None
+        last, prior_mass = (
+            _play(key, problem, goal, _at(first, plan and plan.posterior), plan),
+            None,
+        )
     return _conclude(setup, last, goal, prior_mass, own_mass)
 
 
@@ -61,12 +65,21 @@ def _unless(status: jax.Array, progress: Progress) -> Progress:
     return progress._replace(phase=phase, status=status)
 
 
+def _at(progress: Progress, frozen: Round | None) -> Progress:
+    return progress if frozen is None else progress._replace(**frozen._asdict())
+
+
 def _play(
-    key: jax.Array, problem: Problem, goal: Goal, first: Progress, frozen: Round | None, pauses: Any
+    key: jax.Array,
+    problem: Problem,
+    goal: Goal,
+    first: Progress,
+    plan: Plan | None,
+    pauses: Any = False,
 ) -> Progress:
-    if frozen is None:
+    if plan is None:
         return rounds.solve(key, problem, goal, first, pauses)
-    return rounds.send(key, problem, goal, first._replace(**frozen._asdict()))
+    return rounds.send(key, problem, goal, first)
 
 
 def _measure_own(
@@ -78,8 +91,8 @@ def _measure_own(
         masses.goal_for_mass(goal),
     )
     if plan is None:
-        first = _unless(first.status, masses.begin_with_draws(problem, first, setup.own.draws))
-    return Mass.of(_play(key, problem, goal, first, plan and plan.reference_mass, False), goal)
+        first = _unless(first.status, masses.begin_with_draws(problem, setup.own.draws, first))
+    return Mass.of(_play(key, problem, goal, _at(first, plan and plan.reference_mass), plan), goal)
 
 
 def _solve_with_mass(
@@ -87,33 +100,34 @@ def _solve_with_mass(
 ) -> tuple[Progress, Mass]:
     """Go as far as the prior's own draws serve; if a pilot is due, measure the prior's mass first.
 
-    The three jobs are turns of one loop, so that the rounds are compiled once.
+    The three jobs are turns of one loop, so that the rounds are compiled once. The posterior's
+    progress and the mass's swap places after each.
     """
-    mass_goal = masses.goal_for_mass(goal)
-    idle = first._replace(phase=jnp.int32(Phase.DONE))
+    problem, mass_goal = setup.problem, masses.goal_for_mass(goal)
 
-    def work(job: jax.Array, carry: tuple[Progress, Mass]) -> tuple[Progress, Mass]:
-        main, mass = carry
-        is_mass, frozen = job == 1, None
+    def work(job: jax.Array, pair: tuple[Progress, Progress]) -> tuple[Progress, Progress]:
+        (current, waiting), is_mass = pair, job == 1
+        mass = Mass.of(waiting, mass_goal)
         if plan is None:
-            is_due = is_mass & (main.phase == Phase.EXPLORE)
-            start = select(is_mass, idle, main)
-            start = when(
-                is_due,
-                lambda p: masses.begin_with_draws(setup.problem, p, setup.prior.draws),
-                start,
+            is_due = is_mass & (waiting.phase == Phase.EXPLORE)
+            current = when(
+                is_due, partial(masses.begin_with_draws, problem, setup.prior.draws), current
             )
-        else:
-            start, frozen = first, select(is_mass, plan.prior_mass, plan.posterior)
-        problem = dataclasses.replace(setup.problem, has_likelihood=~is_mass)
-        aim = select(is_mass, mass_goal, _given_masses(goal, mass, own))
-        last = _play(jax.random.fold_in(key, job), problem, aim, start, frozen, job == 0)
-        mass = select(is_mass, Mass.of(last, mass_goal), mass)
         # Without its mass, the prior is the only source that gives the evidence.
-        main = main._replace(may_fit=mass.status == Status.OK)
-        return select(is_mass, main, last), mass
+        current = current._replace(may_fit=is_mass | (mass.status == Status.OK))
+        aim = select(is_mass, mass_goal, _given_masses(goal, mass, own))
+        task = dataclasses.replace(problem, has_likelihood=~is_mass)
+        return waiting, _play(jax.random.fold_in(key, job), task, aim, current, plan, job == 0)
 
-    return jax.lax.fori_loop(0 if plan is None else 1, 3, work, (first, Mass.of(idle, mass_goal)))
+    if plan is None:
+        mass, last = jax.lax.fori_loop(
+            0, 3, work, (first, first._replace(phase=jnp.int32(Phase.DONE)))
+        )
+    else:
+        mass, last = jax.lax.fori_loop(
+            1, 3, work, (_at(first, plan.prior_mass), _at(first, plan.posterior))
+        )
+    return last, Mass.of(mass, mass_goal)
 
 
 def _given_masses(goal: Goal, prior: Mass | None, own: Mass | None) -> Goal:

@@ -19,6 +19,8 @@ from probjax_ais.references.pool import Pool
 
 _MAX_REFINEMENTS = 3
 _MAX_ROUNDS = 200
+_ROUGH_MISFIT = 0.2
+_EXTRA_SCOUT_STEPS = 20
 # What a step of AIS costs for each of its evaluations, beside a plain weight.
 _COST_OF_ANNEALING = 3.0
 _SHARE_OF_SCOUTS, _SHARE_OF_OLD_POOL = 0.25, 0.1
@@ -42,6 +44,7 @@ def begin(problem: Problem, route: Route, num_draws: int) -> Progress:
         pool=pool,
         pool_log_evidence=-infinity,
         may_fit=jnp.array(problem.allows_references),
+        is_rough=jnp.array(False),
         refinements_left=jnp.int32(_MAX_REFINEMENTS),
         last_cost=infinity,
     )
@@ -120,7 +123,10 @@ def _survey(
     move_cost = schedule.cost(jnp.int32(100), problem.move_cost) / 100
     affordable = budget / (2 * scouts * problem.num_particles * move_cost)
     num_steps = jnp.minimum(
-        jnp.where(explores, found.num_moves, schedule.length**2 + 1), affordable
+        jnp.where(
+            explores, found.num_moves + effort * _EXTRA_SCOUT_STEPS, 2 * schedule.length**2 + 2
+        ),
+        affordable,
     )
     explored = exploration._replace(
         effort=exploration.effort + 1,
@@ -164,8 +170,8 @@ def _debrief(key: jax.Array, progress: Progress) -> Progress:
 
     heights, theirs = progress.pool.logdensities, scouts.pool.logdensities
     # So short a schedule gives weights that are mostly noise, and leaves many runs stranded.
-    log_weights = (scouts.log_weights - weights.peak(scouts.log_weights)) / 2
-    log_weights = jnp.where(theirs > jnp.max(heights), 0, log_weights)
+    log_weights = (scouts.log_weights - weights.peak(scouts.log_weights)) / 4
+    log_weights = jnp.where(theirs > jnp.max(heights), 1, log_weights)
     has_arrived = weights.is_live(scouts.log_weights) & (
         theirs > jnp.mean(heights) - 3 * jnp.std(heights) - 2
     )
@@ -213,6 +219,7 @@ def _refit(problem: Problem, progress: Progress) -> Progress:
         route=Route(route.source._replace(origin=origin), route.schedule, num_steps),
         num_batches=jnp.where(num_steps == 0, 2, 1).astype(jnp.int32),
         may_fit=~prior_wins,
+        is_rough=is_first & (new.misfit > _ROUGH_MISFIT) & problem.has_likelihood,
         refinements_left=jnp.where(adopts, progress.refinements_left, 0),
     )
 

@@ -70,6 +70,7 @@ class Progress(NamedTuple):
     pool: Pool | None
     pool_log_evidence: jax.Array
     may_fit: jax.Array
+    is_rough: jax.Array  # Whether the reference is a poor fit to a pool from the prior alone.
     refinements_left: jax.Array
     last_cost: jax.Array  # Of reaching the goal, as of the trial before with fewer steps.
 
@@ -77,7 +78,7 @@ class Progress(NamedTuple):
 # In batches of plain importance sampling: what a pilot must save to be worth its own cost.
 _COST_OF_EXPLORING, _COST_OF_REFINING = 250, 100
 # Variances of one weight, beyond which more runs are a worse buy than more steps.
-_MAX_PLAIN_VARIANCE, _MAX_ANNEALED_VARIANCE = 12.0, 2.5
+_MAX_PLAIN_VARIANCE, _MAX_ANNEALED_VARIANCE = 12.0, 1.5
 _MAX_PLAIN_TRIAL = 16
 # A survey needs this many draws with weight, and may look through this many batches for them.
 _MIN_LIVE, _MAX_SEARCH = 32, 256
@@ -151,6 +152,7 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
     may_grow = (moments.variance < _MAX_PLAIN_VARIANCE) & (size < _MAX_PLAIN_TRIAL)
     has_own = problem.own is not None and problem.has_likelihood
     awaits_survey = (phase == Phase.PROBE) & ((effort > 0) | has_own)
+    awaits_survey |= progress.is_rough & ~from_prior & (left > pilot_cost)
     needs_pilot = is_plain & (awaits_survey | jnp.where(is_trusted, pilot_pays, ~may_grow))
     steps_pay = (moments.variance > _MAX_ANNEALED_VARIANCE) & (cost < 0.8 * progress.last_cost)
     needs_steps = ~is_plain & jnp.where(is_trusted, steps_pay, (moments.variance > 1) | (size >= 8))

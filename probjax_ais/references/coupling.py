@@ -10,7 +10,7 @@ from probjax_ais.population.fusion import materialise
 from probjax_ais.references.pool import Pool
 
 # Beyond this many standard deviations of its driver, a scale stops changing.
-_REACH = 6.0
+_REACH = 10.0
 # Between a driver and the log distance from the centre; weaker may be noise.
 _MIN_CORRELATION = 0.15
 _NUM_STEPS = 3
