@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.inference.model import Law
+from probjax_ais.inference.model import Law, wrap
 from probjax_ais.moves.batch import Batch, Columns, Evaluation, Rows
 from probjax_ais.moves.density import scalar
 from probjax_ais.population.layout import Layout
@@ -81,12 +81,6 @@ class Bridge(Path):
         middles, periods = self.circles
         middles = jnp.where(self.source.origin == Origin.FITTED, self.source.middles, middles)
         return wrap(columns, middles, periods)
-
-
-def wrap(columns: jax.Array, middles: jax.Array, periods: jax.Array) -> jax.Array:
-    """Shift each row by whole periods, to within half of one of its middle."""
-    turns = jnp.round((columns - middles[:, None]) / periods[:, None])
-    return jnp.where(turns == 0, columns, columns - turns * periods[:, None]).astype(columns.dtype)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.plan import Round
 from probjax_ais.inference.problem import Problem
-from probjax_ais.inference.strategy import Goal, Phase, Progress, verdict
+from probjax_ais.inference.progress import Goal, Phase, Progress
 from probjax_ais.moves.batch import Columns
 from probjax_ais.moves.density import scalar
 from probjax_ais.population.particles import take
@@ -35,7 +35,7 @@ class Mass(NamedTuple):
     def of(cls, progress: Progress, goal: Goal) -> "Mass":
         """Read the last round. Without one, the mass is taken for 1."""
         sums, is_fitted = progress.tally.moments, progress.route.source.origin == Origin.FITTED
-        status = or_else(verdict(progress, goal), first_failure({Status.HEAVY_TAILS: ~is_fitted}))
+        status = or_else(progress.verdict(goal), first_failure({Status.HEAVY_TAILS: ~is_fitted}))
         was_measured = sums.count > 0
         is_known = was_measured & (status == Status.OK)
         log, stderr = (jnp.where(is_known, x, 0) for x in (sums.log_mean, sums.stderr))
@@ -72,4 +72,5 @@ def begin_with_draws(problem: Problem, draws: PyTree, first: Progress) -> Progre
     # Rounding puts a few honest draws on the edge of an open support.
     is_inside = jnp.isfinite(values)
     indices = jnp.where(is_inside, jnp.arange(len(values)), jnp.argmax(is_inside))
-    return first._replace(phase=jnp.int32(Phase.FIT), pool=take(pool, indices, axis=-1))
+    findings = first.findings._replace(pool=take(pool, indices, axis=-1))
+    return first._replace(phase=jnp.int32(Phase.FIT), findings=findings)

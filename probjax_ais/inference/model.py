@@ -85,6 +85,12 @@ class Likelihood:
         return self.function(self.prior.constrain(free)[0])
 
 
+def wrap(columns: jax.Array, middles: jax.Array, periods: jax.Array) -> jax.Array:
+    """Shift each row by whole periods, to within half of one of its middle."""
+    turns = jnp.round((columns - middles[:, None]) / periods[:, None])
+    return jnp.where(turns == 0, columns, columns - turns * periods[:, None]).astype(columns.dtype)
+
+
 def draw_many(sample: Callable[[jax.Array], PyTree], key: jax.Array, count: int) -> PyTree:
     """Call a user's sampler of one particle `count` times."""
     draws = jax.vmap(sample)(jax.random.split(key, count))

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 
 from probjax_ais.adaptation.metric import rough_variances
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.inference.model import Law, wrap
 from probjax_ais.moves.batch import Evaluation, Rows
-from probjax_ais.moves.density import LogDensity, PlainDensity, scalar
+from probjax_ais.moves.density import PlainDensity, scalar
 from probjax_ais.moves.ensemble import MetropolisEnsemble, Starts
 from probjax_ais.moves.params import MoveParams
 from probjax_ais.moves.random_walk import random_walk
@@ -23,16 +24,14 @@ _NUM_MOVES = 12
 _MAX_SCORE = 6.2
 
 
-def is_mismatched(
-    key: jax.Array, logdensity: LogDensity, draws: PyTree, batch_size: int | None
-) -> jax.Array:
-    """Whether `draws` are plainly not from `logdensity`.
+def is_mismatched(key: jax.Array, law: Law, draws: PyTree, batch_size: int | None) -> jax.Array:
+    """Whether `draws` are plainly not from `law`.
 
     If they are, a reversible chain that starts at one is as likely to raise any statistic as
     to lower it.
     """
     layout, size = Layout.of(draws), count(draws)
-    density = PlainDensity(scalar("logprior", logdensity))
+    density = PlainDensity(scalar("logprior", law))
     before = density.evaluate(Rows(draws, batch_size))
     live = jnp.isfinite(before.values[0])
     variances = rough_variances(draws)
@@ -43,6 +42,8 @@ def is_mismatched(
     assert moved.evaluation is not None
 
     old, new = layout.to_columns(draws), layout.to_columns(moved.particles)
+    if (circles := law.circles(layout)) is not None:
+        new = wrap(new, *circles)
     others = jnp.roll(old + new, 1, axis=1) / 2  # Unchanged if any chain is reversed.
     changes = [
         new - old,

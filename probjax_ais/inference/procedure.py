@@ -16,10 +16,10 @@ from probjax_ais.inference.masses import Mass
 from probjax_ais.inference.measure import Route
 from probjax_ais.inference.plan import Plan, Round
 from probjax_ais.inference.problem import Problem
+from probjax_ais.inference.progress import Goal, Phase, Progress
 from probjax_ais.inference.result import Inference
 from probjax_ais.inference.schedule import Schedule
 from probjax_ais.inference.setup import Request, Setup, set_up
-from probjax_ais.inference.strategy import Goal, Phase, Progress, verdict
 from probjax_ais.inference.survey import first_params
 
 # At this tolerance or below, the weights are worth at least `num_draws` equal ones.
@@ -35,7 +35,7 @@ def conduct(
     setup = set_up(setup_key, request)
     problem, spent = setup.problem, jnp.asarray(setup.num_evaluations, float)
     schedule = Schedule.empty(first_params(problem, setup.prior.draws))
-    first = rounds.begin(
+    first = Progress.first(
         problem, Route(problem.prior_source(), schedule, jnp.int32(0)), request.num_draws
     )
     if plan is not None:
@@ -149,7 +149,7 @@ def _conclude(
 ) -> Inference:
     problem, tally, origin = setup.problem, last.tally, last.route.source.origin
     sums = tally.moments
-    status = verdict(last, _given_masses(goal, prior, own))
+    status = last.verdict(_given_masses(goal, prior, own))
     variance = sums.stderr**2
     if own is not None:
         variance += jnp.where(origin == Origin.OWN, own.stderr**2, 0)
@@ -163,7 +163,7 @@ def _conclude(
             log=jnp.where(is_one, 0, prior.log), stderr=jnp.where(is_one, 0, prior.stderr)
         )
         variance += jnp.where(origin == Origin.PRIOR, 0, prior.stderr**2)
-    log_evidence = sums.log_mean + _given_masses(goal, prior, own).log_offsets[origin]
+    log_evidence = last.log_evidence(_given_masses(goal, prior, own))
     rounding = jnp.finfo(log_evidence.dtype).eps * log_evidence
 
     particles, loglikelihoods = tally.draws

@@ -44,12 +44,13 @@ def survey(
     problem: Problem,
     source: Source,
     draws: PyTree,
+    live: jax.Array,
     effort: jax.Array,
     budget: jax.Array,
 ) -> Survey:
-    """Anneal `draws` of `source` to the posterior, in `effort` times the usual stages."""
+    """Anneal the `live` draws of `source` to the posterior, in `effort` times as many stages."""
     kernel = _Surveyor(problem, _sampler(problem, source, effort), budget)
-    return run(key, kernel, kernel.init(key, draws), None, _MAX_STAGES).state
+    return run(key, kernel, kernel.init(key, draws, live), None, _MAX_STAGES).state
 
 
 def first_params(problem: Problem, draws: PyTree) -> PyTree:
@@ -84,8 +85,10 @@ class _Surveyor:
     sampler: Sampler
     budget: jax.Array
 
-    def init(self, key: jax.Array, draws: PyTree) -> Survey:
+    def init(self, key: jax.Array, draws: PyTree, live: jax.Array) -> Survey:
         population = self.sampler.refresh(self.sampler.init(key, draws))
+        log_weights = jnp.where(live, -jnp.log(jnp.sum(live, dtype=float)), -jnp.inf)
+        population = population._replace(log_weights=log_weights)
         params, adaptor = self.sampler.init_params(population), self.sampler.default_adaptation()
         adaptor_state = adaptor.init(population, params)
         if isinstance(self.problem.move.unpack(), Autopilot):

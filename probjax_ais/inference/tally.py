@@ -12,7 +12,7 @@ from probjax_ais.population.noise import Noise
 from probjax_ais.population.resampling import systematic
 
 # The error bar's own relative error is about 0.5 / sqrt(support).
-MIN_SUPPORT = 8.0
+_MIN_SUPPORT = 8.0
 
 
 class Moments(NamedTuple):
@@ -72,9 +72,19 @@ class Moments(NamedTuple):
         return squares**2 / jnp.maximum(self.fourth, 1)
 
     @property
+    def min_support(self) -> jax.Array:
+        """The support that an error bar needs. The more weights vary, the more may be unseen."""
+        return _MIN_SUPPORT * jnp.minimum(1 + self.variance, 8)
+
+    @property
+    def is_informative(self) -> jax.Array:
+        """Whether `variance` rests on enough runs to plan by."""
+        return self.support >= _MIN_SUPPORT
+
+    @property
     def is_trusted(self) -> jax.Array:
-        """Whether `stderr` rests on enough runs to be believed."""
-        return self.support >= MIN_SUPPORT
+        """Whether `stderr` rests on enough runs to be reported."""
+        return self.support >= self.min_support
 
 
 def update_draws(

@@ -11,9 +11,9 @@ from probjax_ais.references.pool import Pool
 
 # Beyond this many standard deviations of its driver, a scale stops changing.
 _REACH = 10.0
-# Between a driver and the log distance from the centre; weaker may be noise.
+# Between a driver and a log scale; weaker may be noise.
 _MIN_CORRELATION = 0.15
-_NUM_STEPS = 3
+_NUM_STEPS = 4
 
 
 class Coupling(NamedTuple):
@@ -61,24 +61,30 @@ class Coupling(NamedTuple):
         return self.slopes * jnp.clip(standard, -_REACH, _REACH)
 
 
-def fit_coupling(columns: jax.Array) -> Coupling:
-    """Give each coordinate the driver that best predicts its distance from its centre."""
-    size, count = columns.shape
-    ones = jnp.ones_like(columns[0])
-    means = moments.mean(columns, ones)[:, None]
-    scales = jnp.sqrt(moments.variances(columns, ones, jnp.ones(())))[:, None]
-    points = materialise((columns - means) / scales)
+def fit_coupling(pool: Pool) -> Coupling:
+    """Give each coordinate the driver that best predicts its local scale.
+
+    A point's distance from the centre measures that scale, and so does the inverse of its
+    score. For a Gaussian, their geometric mean is exact.
+    """
+    size, count = pool.columns.shape
+    ones = jnp.ones_like(pool.logdensities)
+    means = moments.mean(pool.columns, ones)[:, None]
+    scales = jnp.sqrt(moments.variances(pool.columns, ones, jnp.ones(())))[:, None]
+    points, scores = materialise((pool.columns - means) / scales), pool.scores * scales
+    has_scores = jnp.all(scores != 0, axis=1, keepdims=True)
     index = jnp.arange(size)
 
     def improve(_: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        logs = jnp.log(jnp.abs(points - carry[0]) + jnp.finfo(points.dtype).eps)
+        gaps = jnp.abs(points - carry[0]) + jnp.finfo(points.dtype).eps
+        logs = jnp.log(gaps * jnp.where(has_scores, 1 / jnp.abs(scores), gaps)) / 2
         logs = materialise(logs - logs.mean(axis=1, keepdims=True))
         slopes = jnp.where(index == index[:, None], 0, moments.product(logs, points.T) / count)
         drivers = jnp.argmax(jnp.abs(slopes), axis=1).astype(jnp.int32)
         slopes = slopes[index, drivers, None]
         # The points in the neck of a funnel say most about its centre.
-        precisions = jax.nn.softmax(-2 * slopes * jnp.clip(points[drivers], -2, 2), axis=1)
-        centres = jnp.sum(precisions * points, axis=1, keepdims=True)
+        precisions = jax.nn.softmax(-2 * slopes * jnp.clip(points[drivers], -4, 4), axis=1)
+        centres = _intercepts(points, scores / precisions, precisions)
         return centres, slopes, drivers, jnp.abs(slopes[:, 0]) / jnp.sqrt(jnp.mean(logs**2, axis=1))
 
     first = jnp.zeros_like(means), jnp.zeros_like(means), jnp.zeros(size, jnp.int32), means[:, 0]
@@ -90,3 +96,14 @@ def fit_coupling(columns: jax.Array) -> Coupling:
     is_driven = (is_driven & ~is_driven[drivers])[:, None]
     slopes, centres = (jnp.where(is_driven, x, 0) for x in (slopes, means + scales * centres))
     return Coupling(drivers, slopes, centres, means[drivers], scales[drivers])
+
+
+def _intercepts(values: jax.Array, predictors: jax.Array, shares: jax.Array) -> jax.Array:
+    """Return, row by row, the weighted least-squares value where the predictor is zero."""
+
+    def mean(rows: jax.Array) -> jax.Array:
+        return jnp.sum(shares * rows, axis=1, keepdims=True)
+
+    centred = predictors - mean(predictors)
+    correction = mean(predictors) * mean(centred * values) / mean(centred**2)
+    return mean(values) - jnp.where(jnp.isfinite(correction), correction, 0)

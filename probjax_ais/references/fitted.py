@@ -119,9 +119,7 @@ def _fit_mixtures(pool: Pool, nothing: Fit) -> Fit:
 
     def attempt(search: _Search) -> _Search:
         index, last_gain, best, memberships, logdensities = search
-        coupling = jax.lax.cond(
-            index == 1, fit_coupling, lambda _: best.reference.coupling, pool.columns
-        )
+        coupling = jax.lax.cond(index == 1, fit_coupling, lambda _: best.reference.coupling, pool)
         inner = coupling.straighten(pool)
         log_volume = inner.logdensities - pool.logdensities
         num_parts = jnp.maximum(index, 1)

@@ -1,0 +1,152 @@
+"""What pilots do: learn a schedule, gather a pool, and fit a reference to it."""
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import select
+from probjax_ais.core.status import Status
+from probjax_ais.inference.bridge import Origin, Source
+from probjax_ais.inference.measure import Route
+from probjax_ais.inference.model import wrap
+from probjax_ais.inference.problem import Problem
+from probjax_ais.inference.progress import MAX_REFINEMENTS, Goal, Phase, Progress
+from probjax_ais.inference.survey import Survey, survey
+from probjax_ais.moves.batch import Columns
+from probjax_ais.population import moments, weights
+from probjax_ais.references.fitted import Fit, fit_reference
+from probjax_ais.references.pool import Pool
+
+_EXTRA_SCOUT_STEPS = 20
+_SHARE_OF_SCOUTS, _SHARE_OF_OLD_POOL = 0.25, 0.1
+# What AIS costs for each of its evaluations, beside a plain weight.
+_COST_OF_ANNEALING = 3.0
+# A survey that falls short of the posterior's tails looks easier than it is.
+_HANDICAP_OF_PRIOR = 2.0
+
+
+def learn_schedule(
+    key: jax.Array, problem: Problem, goal: Goal, budget: jax.Array, progress: Progress
+) -> Progress:
+    """Survey from the route's source, starting with the draws that the last round weighed."""
+    source, findings, tally = progress.route.source, progress.findings, progress.tally
+    explores, live = progress.phase == Phase.EXPLORE, weights.is_live(tally.kept.log_weights)
+    effort = jnp.where(explores, 2 ** (findings.effort / 3), 1)
+    found = survey(key, problem, source, tally.kept.particles, live, effort, budget)
+    schedule, pool = found.schedule, found.pool
+    log_evidence = found.population.log_evidence + goal.log_offsets[source.origin]
+    log_evidence += jnp.log(tally.num_live / tally.moments.count)
+    if pool is not None:
+        # The old pool may hold a mode that this survey lost, unless it fell short itself.
+        lead = findings.pool_log_evidence - log_evidence
+        share = jnp.minimum(_SHARE_OF_OLD_POOL * jnp.exp(lead / 2), 0.5)
+        pool = pool.blend(key, findings.pool, jnp.zeros_like(pool.logdensities), share)
+
+    num_batches = jnp.ceil(effort**2).astype(jnp.int32)
+    for_scouts, for_weights = (
+        found.num_moves + effort * _EXTRA_SCOUT_STEPS,
+        2 * schedule.length**2 + 2,
+    )
+    step_cost = problem.num_particles * schedule.cost(jnp.int32(100), problem.move_cost) / 100
+    affordable = budget / (2 * num_batches * step_cost)
+    num_steps = jnp.clip(
+        jnp.where(explores, for_scouts, for_weights), 1, jnp.maximum(affordable, 1)
+    )
+    findings = findings._replace(
+        effort=findings.effort + explores,
+        prior_length=jnp.where(explores, schedule.length, findings.prior_length),
+        # A survey adapts to its own particles, which biases it the more the longer it is.
+        log_floor=jnp.maximum(findings.log_floor, log_evidence - 2 - schedule.length / 2),
+        pool=pool,
+        pool_log_evidence=jnp.maximum(log_evidence, findings.pool_log_evidence),
+        refinements_left=jnp.where(explores, MAX_REFINEMENTS, findings.refinements_left - 1),
+    )
+    surveyed = progress._replace(
+        route=Route(source, schedule, num_steps.astype(jnp.int32)),
+        num_batches=num_batches,
+        findings=findings,
+        last_cost=jnp.full((), jnp.inf, float),
+    )
+    progress = select(found.status == Status.OK, surveyed, _halt(progress, found))
+    return progress._replace(spent=progress.spent + found.num_evaluations)
+
+
+def _halt(progress: Progress, failed: Survey) -> Progress:
+    """Stop; or, if the survey only lacked budget, give the rest to the route that there is."""
+    is_short = failed.status == Status.STEP_CAP
+    health = progress.tally.health._replace(offender=failed.population.ledger.offender)
+    return progress._replace(
+        phase=jnp.where(is_short, Phase.FINAL, Phase.DONE).astype(jnp.int32),
+        num_batches=jnp.where(is_short, 2**30, progress.num_batches),
+        status=jnp.where(is_short, jnp.int32(Status.OK), failed.status),
+        tally=progress.tally._replace(health=health),
+    )
+
+
+def debrief_scouts(key: jax.Array, progress: Progress) -> Progress:
+    """Note where the scouts ended. Resampling may have cost the survey a mode that they reach."""
+    scouts, findings = progress.tally.kept, progress.findings
+    findings = findings._replace(arrivals=jnp.maximum(findings.arrivals, scouts.loglikelihoods))
+    if findings.pool is None or scouts.pool is None:
+        return progress._replace(findings=findings)
+
+    ours, theirs = findings.pool.logdensities, scouts.pool.logdensities
+    # So short a schedule gives weights that are mostly noise, and leaves many runs stranded.
+    log_weights = (scouts.log_weights - weights.peak(scouts.log_weights)) / 4
+    log_weights = jnp.where(theirs > jnp.max(ours), 1, log_weights)
+    has_arrived = theirs > jnp.mean(ours) - 3 * jnp.std(ours) - 2
+    log_weights = jnp.where(
+        has_arrived & weights.is_live(scouts.log_weights), log_weights, -jnp.inf
+    )
+    worth = jnp.nan_to_num(moments.num_effective(weights.relative(log_weights)))
+    share = jnp.minimum(4 * worth / len(ours), _SHARE_OF_SCOUTS)
+    pool = findings.pool.blend(key, scouts.pool, log_weights, share)
+    return progress._replace(findings=findings._replace(pool=pool))
+
+
+def learn_reference(problem: Problem, progress: Progress) -> Progress:
+    """Fit a reference to the pool, and choose between it, the one before and the prior."""
+    route, findings, is_first = progress.route, progress.findings, progress.phase == Phase.FIT
+    assert findings.pool is not None
+    opened, middles = _open_circles(problem, findings.pool)
+    new, old = fit_reference(opened), _judge(problem, route.source, findings.pool)
+    adopts = jnp.isfinite(new.loss) & (
+        is_first | (new.beats(old) & (findings.refinements_left > 0))
+    )
+    source = select(adopts, Source(jnp.int32(Origin.FITTED), new.reference, middles), route.source)
+
+    plain = progress.tally.moments
+    annealing_cost = _COST_OF_ANNEALING * route.cost(problem) / problem.num_particles
+    stays_plain = plain.is_trusted & (plain.variance < annealing_cost)
+    is_harder = route.schedule.length > _HANDICAP_OF_PRIOR * findings.prior_length
+    prior_wins = ~adopts & (is_first | (~stays_plain & is_harder))
+    origin = jnp.where(prior_wins, jnp.int32(Origin.PRIOR), source.origin)
+    is_plain = adopts | stays_plain | prior_wins
+    return progress._replace(
+        phase=jnp.where(prior_wins, Phase.PROBE, Phase.TRIAL).astype(jnp.int32),
+        route=Route(source._replace(origin=origin), route.schedule, route.num_steps * ~is_plain),
+        num_batches=jnp.where(is_plain, 2, 1).astype(jnp.int32),
+        findings=findings._replace(
+            first_misfit=jnp.where(is_first, new.misfit, -jnp.inf),
+            refinements_left=jnp.where(adopts, findings.refinements_left, 0),
+            prefers_prior=prior_wins,
+        ),
+    )
+
+
+def _judge(problem: Problem, source: Source, pool: Pool) -> Fit:
+    bridge, layout = problem.path(source), problem.layout
+    columns = bridge.onto_turn(pool.columns).astype(layout.dtype)
+    (values,) = bridge.evaluate_source(Columns(columns, layout, False, problem.batch_size)).values
+    return Fit.of(None, pool, values)
+
+
+def _open_circles(problem: Problem, pool: Pool) -> tuple[Pool, jax.Array]:
+    """Cut each circle opposite the pool's mean direction; also return those directions."""
+    circles = problem.prior.circles(problem.layout)
+    if circles is None:
+        return pool, jnp.zeros_like(pool.columns[:, 0])
+    periods = circles[1]
+    angles = 2 * jnp.pi * pool.columns / periods[:, None]
+    turns = jnp.arctan2(jnp.sin(angles).sum(axis=1), jnp.cos(angles).sum(axis=1)) / (2 * jnp.pi)
+    middles = jnp.where(jnp.isfinite(periods), turns * periods, 0)
+    return pool._replace(columns=wrap(pool.columns, middles, periods)), middles

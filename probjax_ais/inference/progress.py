@@ -1,0 +1,155 @@
+"""The state between rounds, and the checks that an estimate must pass."""
+
+import enum
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.inference.bridge import Origin
+from probjax_ais.inference.measure import Route, Tally
+from probjax_ais.inference.problem import Problem
+from probjax_ais.references.pool import Pool
+
+MAX_REFINEMENTS = 3
+# When so many independent runs have reached the posterior, another mode as easy to reach
+# would hardly have gone unseen.
+_MIN_ARRIVALS = 8
+
+
+class Phase(enum.IntEnum):
+    """What a round does. Each ends by sending batches along the route."""
+
+    PROBE = 0  # Weigh draws of the prior or of the user's reference, to be surveyed next.
+    EXPLORE = 1  # Survey from the prior, then send scouts: runs that are never resampled.
+    FIT = 2  # Fit a reference to the pool.
+    REFINE = 3  # Survey from the reference, and fit again.
+    TRIAL = 4
+    FINAL = 5
+    DONE = 6
+
+
+class Goal(NamedTuple):
+    """What the rounds must achieve, and how many evaluations they may use.
+
+    Attributes:
+        log_offsets: By `Origin`, what turns the log of a mean weight into log Z.
+    """
+
+    tolerance: jax.Array
+    min_effective: jax.Array
+    budget: jax.Array
+    log_offsets: jax.Array
+
+
+class Findings(NamedTuple):
+    """What the pilots have learned, besides the route.
+
+    Attributes:
+        effort: How often the posterior has been explored from the prior.
+        prior_length: Of the last schedule from the prior.
+        arrivals: Shape (n,). The highest log-likelihoods at which scouts have ended.
+        log_floor: Some round has shown that log Z is no lower than this.
+        pool: Approximate posterior draws, if references are allowed.
+        pool_log_evidence: The highest estimate of any survey.
+        first_misfit: Of a reference that has yet to be refined; else -inf.
+        refinements_left: How often the reference may still be replaced.
+        prefers_prior: Whether the prior has beaten the references.
+    """
+
+    effort: jax.Array
+    prior_length: jax.Array
+    arrivals: jax.Array
+    log_floor: jax.Array
+    pool: Pool | None
+    pool_log_evidence: jax.Array
+    first_misfit: jax.Array
+    refinements_left: jax.Array
+    prefers_prior: jax.Array
+
+
+class Progress(NamedTuple):
+    """The next round's phase, route and size, and what the rounds so far have left.
+
+    Attributes:
+        tally: Of the last round.
+        status: Of the last pilot.
+        nan_share: Among the last draws of the prior.
+        may_fit: Whether a reference can give the evidence at all.
+        last_cost: Of reaching the goal, as of the last trial that had fewer steps.
+    """
+
+    phase: jax.Array
+    route: Route
+    num_batches: jax.Array
+    num_rounds: jax.Array
+    spent: jax.Array
+    tally: Tally
+    status: jax.Array
+    nan_share: jax.Array
+    findings: Findings
+    may_fit: jax.Array
+    last_cost: jax.Array
+
+    @classmethod
+    def first(cls, problem: Problem, route: Route, num_draws: int) -> "Progress":
+        """Return the state before the first round, which will probe `route`."""
+        zero, infinity = jnp.zeros((), float), jnp.full((), jnp.inf, float)
+        tally, pool = Tally.empty(problem, num_draws), None
+        if problem.allows_references:
+            pool = Pool.blank(problem.layout.size, problem.pool_size)
+        findings = Findings(
+            effort=zero,
+            prior_length=infinity,
+            arrivals=tally.kept.loglikelihoods,
+            log_floor=-infinity,
+            pool=pool,
+            pool_log_evidence=-infinity,
+            first_misfit=-infinity,
+            refinements_left=jnp.int32(MAX_REFINEMENTS),
+            prefers_prior=jnp.array(False),
+        )
+        return cls(
+            phase=jnp.int32(Phase.PROBE),
+            route=route,
+            num_batches=jnp.int32(2),
+            num_rounds=jnp.int32(0),
+            spent=zero,
+            tally=tally,
+            status=jnp.int32(Status.OK),
+            nan_share=zero,
+            findings=findings,
+            may_fit=jnp.array(problem.allows_references),
+            last_cost=infinity,
+        )
+
+    def log_evidence(self, goal: Goal) -> jax.Array:
+        """Return the last round's estimate of log Z."""
+        return self.tally.moments.log_mean + goal.log_offsets[self.route.source.origin]
+
+    def doubt(self, goal: Goal) -> jax.Array:
+        """Return a status for what other rounds say against the last one's estimate."""
+        findings, loglikelihoods = self.findings, self.tally.draws[1]
+        typical = jnp.mean(loglikelihoods) - 2 * jnp.std(loglikelihoods) - 1
+        is_fitted = (self.route.source.origin == Origin.FITTED) & (findings.effort > 0)
+        highest = self.log_evidence(goal) + 4 * self.tally.moments.stderr
+        return first_failure(
+            {
+                Status.ROUTES_DISAGREE: highest < findings.log_floor,
+                Status.UNEXPLORED: is_fitted
+                & (jnp.sum(findings.arrivals >= typical) < _MIN_ARRIVALS),
+            }
+        )
+
+    def verdict(self, goal: Goal) -> jax.Array:
+        """Return the status that the last round's estimate deserves."""
+        moments, health = self.tally.moments, self.tally.health
+        flaw = first_failure(
+            {
+                Status.ZERO_WEIGHTS: moments.total == 0,
+                Status.HEAVY_TAILS: ~moments.is_trusted,
+                Status.PRECISION_LOST: health.is_imprecise,
+            }
+        )
+        return or_else(or_else(self.status, health.status), or_else(flaw, self.doubt(goal)))
