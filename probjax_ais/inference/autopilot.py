@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.scipy.linalg import solve_triangular
 from jax.tree_util import Partial
 
 from probjax_ais.core.contract import Adaptor
@@ -27,6 +28,7 @@ _DURATION = 1.4
 _JITTER = 0.25
 # Leapfrog's error is tolerable while the squared force per step stays below this times sqrt(d).
 _MAX_FORCE = 6.0
+_MAX_SCORE_RATIO = 10.0
 
 
 class AutopilotParams(NamedTuple):
@@ -118,15 +120,37 @@ class Autopilot(MetropolisMove):
             return None, new
 
         source, ratio = state.cache.evaluation.gradients
-        forces = Metric.of(new, layout).whiten(
-            source + state.temperature.astype(layout.dtype) * ratio
-        )
-        logs = jnp.log(sum_rows(forces**2) / layout.size)
-        typical = jnp.exp(jnp.mean(logs, where=jnp.isfinite(logs) & (relative > 0)) / 2)
-        # The angle of one step, by the metric or, if modes lie far apart, by the curvature.
-        num_steps = jnp.round(_DURATION / jnp.fmax(step_size, typical))
+        scores = source + state.temperature.astype(layout.dtype) * ratio
+        local = _narrowed(Metric.unscaled(new, layout), scores, relative)
+        new = new._replace(inverse_mass_matrix=jnp.where(self.uses_gradient, local, matrix))
+        num_steps = jnp.round(_DURATION / step_size)
         num_steps = jnp.clip(num_steps, 1, math.isqrt(layout.size) + 2).astype(jnp.int32)
         return None, new._replace(num_steps=jnp.where(self.uses_gradient, num_steps, 1))
+
+
+def _narrowed(spread: Metric, scores: jax.Array, relative: jax.Array) -> jax.Array:
+    """Average the precision of the population with that which its scores show.
+
+    For a Gaussian they agree. Where modes lie apart, only the scores see how narrow each is.
+    """
+    size, root = len(scores), spread.root
+    whitened = materialise(spread.whiten(jnp.where(jnp.isfinite(scores), scores, 0)))
+    squares = sum_rows(whitened**2)
+    logs = jnp.log(squares + size)
+    is_known = (relative > 0) & jnp.isfinite(logs)
+    # The brake serves the few particles whose scores would swamp the rest.
+    ceiling = _MAX_SCORE_RATIO * jnp.exp(jnp.mean(logs, where=is_known))
+    shares = jnp.where(is_known, relative * jnp.minimum(ceiling / squares, 1), 0) / jnp.sum(
+        relative
+    )
+    whitened = materialise(whitened * jnp.sqrt(shares))
+    if root.ndim == 1:
+        return moments.usable(2 * root**2 / (1 + jnp.sum(whitened**2, axis=1)), root**2)
+    precision = moments.product(whitened, whitened.T)
+    floor = 1 + 4 * jnp.finfo(root.dtype).eps * jnp.trace(precision)
+    factor = jnp.linalg.cholesky(precision + floor * jnp.eye(size, dtype=root.dtype))
+    narrow = solve_triangular(factor, root.T, lower=True)
+    return moments.make_definite(2 * moments.product(narrow.T, narrow), 0, jnp.sum(root**2, axis=1))
 
 
 def _log_brake(points: Points, metric: Metric, landscape: Landscape) -> jax.Array:

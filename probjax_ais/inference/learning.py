@@ -44,7 +44,7 @@ def learn_schedule(
     num_batches = jnp.ceil(effort**2).astype(jnp.int32)
     for_scouts, for_weights = (
         found.num_moves + effort * _EXTRA_SCOUT_STEPS,
-        2 * schedule.length**2 + 2,
+        jnp.maximum(2 * schedule.length**2 + 2, findings.min_steps),
     )
     step_cost = problem.num_particles * schedule.cost(jnp.int32(100), problem.move_cost) / 100
     affordable = budget / (2 * num_batches * step_cost)
@@ -109,9 +109,8 @@ def learn_reference(problem: Problem, progress: Progress) -> Progress:
     assert findings.pool is not None
     opened, middles = _open_circles(problem, findings.pool)
     new, old = fit_reference(opened), _judge(problem, route.source, findings.pool)
-    adopts = jnp.isfinite(new.loss) & (
-        is_first | (new.beats(old) & (findings.refinements_left > 0))
-    )
+    may_replace = (findings.refinements_left > 0) | (findings.min_steps > 0)
+    adopts = jnp.isfinite(new.loss) & (is_first | (new.beats(old) & may_replace))
     source = select(adopts, Source(jnp.int32(Origin.FITTED), new.reference, middles), route.source)
 
     plain = progress.tally.moments

@@ -56,6 +56,8 @@ class Findings(NamedTuple):
         first_misfit: Of a reference that has yet to be refined; else -inf.
         refinements_left: How often the reference may still be replaced.
         prefers_prior: Whether the prior has beaten the references.
+        plain_cost: Of the largest round without annealing.
+        min_steps: Fewer steps from a reference have been tried in vain.
     """
 
     effort: jax.Array
@@ -67,6 +69,8 @@ class Findings(NamedTuple):
     first_misfit: jax.Array
     refinements_left: jax.Array
     prefers_prior: jax.Array
+    plain_cost: jax.Array
+    min_steps: jax.Array
 
 
 class Progress(NamedTuple):
@@ -109,6 +113,8 @@ class Progress(NamedTuple):
             first_misfit=-infinity,
             refinements_left=jnp.int32(MAX_REFINEMENTS),
             prefers_prior=jnp.array(False),
+            plain_cost=zero,
+            min_steps=zero,
         )
         return cls(
             phase=jnp.int32(Phase.PROBE),

@@ -15,14 +15,17 @@ from probjax_ais.inference.progress import Goal, Phase, Progress
 
 # In batches of plain importance sampling: what a pilot must save to be worth its own cost.
 _COST_OF_EXPLORING, _COST_OF_REFINING = 250, 100
-# Variances of one weight, beyond which more runs are a worse buy than more steps.
-_MAX_PLAIN_VARIANCE, _MAX_ANNEALED_VARIANCE = 12.0, 1.5
+# The variance of one weight, beyond which more runs are a worse buy than more steps.
+_MAX_ANNEALED_VARIANCE = 1.5
+# Plain weights that are worth fewer equal ones than this do not earn a larger trial.
+_MIN_PLAIN_EFFECTIVE = 32
 # A pilot from the prior may fall short of the tails. Beyond this variance, look again.
 _ROUGH_VARIANCE = 0.25
-_MAX_PLAIN_TRIAL, _MAX_ANNEALED_TRIAL = 16, 8
+_MAX_ANNEALED_TRIAL = 8
 # A survey needs this many draws with weight, and may look through this many batches for them.
 _MIN_LIVE, _MAX_SEARCH = 32, 256
 _MAX_EFFORT = 10
+_PLAIN_LAG = 16
 # A final round is at most this many times the trial that sized it, if that had little support.
 _MAX_GROWTH = 24
 
@@ -61,6 +64,15 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
     stretch = jnp.where(is_sound, 1.5, jnp.clip(jnp.log1p(moments.variance), 1.5, 4))
     longer = jnp.ceil(stretch * route.num_steps)
     wider = jnp.where(moments.variance > problem.num_particles / 16, size, 2 * size)
+    # Where the moves cannot mend a reference, more plain draws or another fit may.
+    findings, spent_here = progress.findings, size * route.cost(problem)
+    tries_plain = needs_steps & ~is_sound & (route.source.origin != Origin.PRIOR)
+    tries_plain &= spent_here > _PLAIN_LAG * findings.plain_cost
+    findings = findings._replace(
+        prefers_prior=findings.prefers_prior & ~is_doubted,
+        plain_cost=jnp.maximum(findings.plain_cost, is_plain * spent_here),
+        min_steps=jnp.where(tries_plain, longer, findings.min_steps),
+    )
     stop = _Order(Phase.DONE, route.source.origin, route.num_steps, size)
     trial = stop._replace(phase=Phase.TRIAL)
     pilot = jnp.where(route.source.origin == Origin.PRIOR, Phase.EXPLORE, Phase.REFINE)
@@ -72,6 +84,7 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
         (needs_pilot, stop._replace(phase=pilot)),
         (is_doubted & (progress.findings.effort >= _MAX_EFFORT), stop),
         (is_doubted, _Order(Phase.PROBE, Origin.PRIOR, 0, 1)),
+        (tries_plain, trial._replace(num_steps=0, num_batches=spent_here / problem.num_particles)),
         (
             needs_steps,
             trial._replace(num_steps=longer, num_batches=jnp.minimum(wider, _MAX_ANNEALED_TRIAL)),
@@ -85,9 +98,7 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
         phase=jnp.asarray(order.phase),
         route=order.route(route),
         num_batches=jnp.asarray(order.num_batches),
-        findings=progress.findings._replace(
-            prefers_prior=progress.findings.prefers_prior & ~is_doubted
-        ),
+        findings=findings,
         last_cost=jnp.where(is_sound & needs_steps, cost, progress.last_cost),
     )
 
@@ -130,7 +141,8 @@ def _needs_pilot(
     from_prior = progress.route.source.origin == Origin.PRIOR
     price = problem.num_particles * jnp.where(from_prior, _COST_OF_EXPLORING, _COST_OF_REFINING)
     pays = (jnp.minimum(cost, left) > price) & (from_prior | (findings.refinements_left > 0))
-    may_grow = (variance < _MAX_PLAIN_VARIANCE) & (progress.num_batches < _MAX_PLAIN_TRIAL)
+    count = progress.tally.moments.count
+    may_grow = (variance < count / _MIN_PLAIN_EFFECTIVE) & (count < price / 6)
     is_stuck = ~may_grow | (phase == Phase.FINAL)
 
     was_planned = (phase == Phase.PROBE) & ((findings.effort > 0) | (problem.own is not None))

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
@@ -22,11 +23,15 @@ def variances(columns: jax.Array, weights: jax.Array, fallback: jax.Array) -> ja
 
 def covariance(columns: jax.Array, weights: jax.Array, fallback: jax.Array) -> jax.Array:
     """Return a covariance that is positive definite however few the particles."""
-    matrix = raw_covariance(columns, weights)
-    size = len(columns)
-    # Shrinking correlations, unlike adding jitter, does not depend on the coordinates' units.
-    shrinkage = (size / num_effective(weights)) ** 2
-    shrinkage = jnp.clip(shrinkage, 4 * size * jnp.finfo(columns.dtype).eps, 1)
+    shrinkage = (len(columns) / num_effective(weights)) ** 2
+    return make_definite(raw_covariance(columns, weights), shrinkage, fallback)
+
+
+def make_definite(matrix: jax.Array, shrinkage: ArrayLike, fallback: jax.Array) -> jax.Array:
+    """Shrink a covariance's correlations by `shrinkage`, or enough to outweigh rounding."""
+    # Unlike adding jitter, this does not depend on the coordinates' units.
+    size = len(matrix)
+    shrinkage = jnp.clip(shrinkage, 4 * size * jnp.finfo(matrix.dtype).eps, 1)
     shrunk = jnp.nan_to_num((1 - shrinkage) * matrix, posinf=0, neginf=0)
     return jnp.where(jnp.eye(size, dtype=bool), usable(jnp.diag(matrix), fallback), shrunk)
 

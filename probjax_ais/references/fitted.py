@@ -112,10 +112,13 @@ def _fit_mixtures(pool: Pool, nothing: Fit) -> Fit:
     """Attempt 0 is one t law, 1 adds a coupling, and each later one adds a part."""
     blank = nothing.reference
     room = len(blank.mixture.log_shares)
+    # In many dimensions even a good fit has a large misfit, and parts cost more to fit.
+    poor_misfit = max(1, len(pool.columns) / 8)
 
     def is_open(search: _Search) -> jax.Array:
         hopeful = search.attempt - jnp.maximum(search.last_gain, 1) <= _MAX_FRUITLESS_SPLITS
-        return (search.attempt <= room) & hopeful & (search.best.misfit > _GOOD_MISFIT)
+        misfit = search.best.misfit
+        return (search.attempt <= room) & (misfit > jnp.where(hopeful, _GOOD_MISFIT, poor_misfit))
 
     def attempt(search: _Search) -> _Search:
         index, last_gain, best, memberships, logdensities = search
@@ -138,7 +141,9 @@ def _fit_mixtures(pool: Pool, nothing: Fit) -> Fit:
         mixture, values, memberships = jax.lax.fori_loop(0, num_steps, improve, first)
         values = values - log_volume
         new = Fit.of(blank._replace(coupling=coupling, mixture=mixture), pool, values)
-        gains = new.beats(best) & ~is_repeat
+        # A coupling can also half explain several modes, and would then warp each of them.
+        is_warped = (index == 1) & (new.misfit > best.misfit / 2)
+        gains = new.beats(best) & ~is_repeat & ~is_warped
         values = jnp.where((index == 1) & ~gains, logdensities, values)
         last_gain, best = select(gains, (index, new), (last_gain, best))
         return _Search(index + 1, last_gain, best, memberships, values)
