@@ -12,14 +12,17 @@ from benchmarks import models
 from benchmarks.models import Model, logistic_likelihood, read_table, with_normal_prior
 
 
-def ionosphere() -> Model:
-    """Logistic regression on radar returns: 351 rows, 35 weights."""
+def ionosphere_data() -> tuple[np.ndarray, np.ndarray]:
+    """Return 351 rows of standardised radar returns, and their labels."""
     table = read_table("ionosphere.csv", "the UCI Machine Learning Repository")
     inputs = table[:, :-1].astype(float)
-    inputs = (inputs - inputs.mean(0)) / np.where(inputs.std(0) > 0, inputs.std(0), 1)
-    return with_normal_prior(
-        np.ones(35), logistic_likelihood(inputs, table[:, -1] == "g"), 0.1, -111.64
-    )
+    spread = np.where(inputs.std(0) > 0, inputs.std(0), 1)
+    return (inputs - inputs.mean(0)) / spread, table[:, -1] == "g"
+
+
+def ionosphere() -> Model:
+    """Logistic regression with 35 weights."""
+    return with_normal_prior(np.ones(35), logistic_likelihood(*ionosphere_data()), 0.1, -111.64)
 
 
 def pima(with_age: bool) -> Model:
@@ -95,15 +98,21 @@ def many_well() -> Model:
     return _over_normal_base(32, 2.0, logdensity, 164.695675)
 
 
-def pines() -> Model:
-    """A log-Gaussian Cox process for 126 saplings on a 40 by 40 grid."""
+def pines_data() -> tuple[np.ndarray, float, np.ndarray]:
+    """Return the counts of 126 saplings on a 40 by 40 grid, and the prior's mean and covariance."""
     points = read_table("finpines_unit_square.csv", "the R package spatstat.data")[1:, 1:].astype(
         float
     )
     counts = np.histogram2d(*points.T, bins=40, range=[(0, 1), (0, 1)])[0].ravel()
     cells = np.indices((40, 40)).reshape(2, -1).T
     covariance = 1.91 * np.exp(-33 * np.linalg.norm(cells[:, None] - cells, axis=-1) / 40)
-    mean, root = np.log(126) - 0.955, np.linalg.cholesky(covariance)
+    return counts, np.log(126) - 0.955, covariance
+
+
+def pines() -> Model:
+    """A log-Gaussian Cox process."""
+    counts, mean, covariance = pines_data()
+    root = np.linalg.cholesky(covariance)
     log_peak = -np.log(np.diag(root)).sum() - 800 * np.log(2 * np.pi)
     root, whitener = jnp.asarray(root), jnp.asarray(np.linalg.inv(root))
     return Model(

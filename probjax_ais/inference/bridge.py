@@ -78,6 +78,7 @@ class Bridge(Path):
         """Wrap periodic coordinates into the one turn of their circle that the source uses."""
         if self.circles is None:
             return columns
+        assert self.source.middles is not None
         middles, periods = self.circles
         middles = jnp.where(self.source.origin == Origin.FITTED, self.source.middles, middles)
         return wrap(columns, middles, periods)
@@ -95,7 +96,7 @@ class _BridgeTarget(PowerTarget):
             return self.combine(self.evaluate(Columns(column, layout, False, None)).values)[0]
 
         @logdensity.defjvp
-        def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, ...]:
+        def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
             values, gradients = self.evaluate(Columns(primals[0], layout, True, None))
             slope = jnp.sum(self.combine(gradients) * tangents[0])
             return self.combine(values)[0], slope.astype(float)

@@ -92,6 +92,7 @@ def _check_result(name: Any, result: Any) -> None:
 @jax.jit
 def _compare(rows: list[tuple[Any, Any, Any]]) -> list[list[jax.Array]]:
     logs, stderrs, odds = (jnp.stack(jnp.broadcast_arrays(*x), -1) for x in zip(*rows, strict=True))
+    logs = jnp.where(jnp.isnan(stderrs), jnp.nan, logs)
     is_best = jax.nn.one_hot(jnp.argmax(logs, axis=-1), len(rows))
     factors = logs - jnp.max(logs, axis=-1, keepdims=True)
     probabilities = jax.nn.softmax(factors + jnp.log(odds))

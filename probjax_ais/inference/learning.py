@@ -34,8 +34,8 @@ def learn_schedule(
     found = survey(key, problem, source, tally.kept.particles, live, effort, budget)
     schedule, pool = found.schedule, found.pool
     log_evidence = found.population.log_evidence + goal.log_offsets[source.origin]
-    log_evidence += jnp.log(tally.num_live / tally.moments.count)
-    if pool is not None:
+    log_evidence += jnp.log(tally.num_live / tally.moments.num_runs)
+    if pool is not None and findings.pool is not None:
         # The old pool may hold a mode that this survey lost, unless it fell short itself.
         lead = findings.pool_log_evidence - log_evidence
         share = jnp.minimum(_SHARE_OF_OLD_POOL * jnp.exp(lead / 2), 0.5)
@@ -47,7 +47,7 @@ def learn_schedule(
         jnp.maximum(2 * schedule.length**2 + 2, findings.min_steps),
     )
     step_cost = problem.num_particles * schedule.cost(jnp.int32(100), problem.move_cost) / 100
-    affordable = budget / (2 * num_batches * step_cost)
+    affordable = (budget - found.num_evaluations) / (num_batches * step_cost)
     num_steps = jnp.clip(
         jnp.where(explores, for_scouts, for_weights), 1, jnp.maximum(affordable, 1)
     )
@@ -56,6 +56,7 @@ def learn_schedule(
         prior_length=jnp.where(explores, schedule.length, findings.prior_length),
         # A survey adapts to its own particles, which biases it the more the longer it is.
         log_floor=jnp.maximum(findings.log_floor, log_evidence - 2 - schedule.length / 2),
+        is_hurried=affordable < for_scouts,
         pool=pool,
         pool_log_evidence=jnp.maximum(log_evidence, findings.pool_log_evidence),
         refinements_left=jnp.where(explores, MAX_REFINEMENTS, findings.refinements_left - 1),
@@ -83,12 +84,9 @@ def _halt(progress: Progress, failed: Survey) -> Progress:
 
 
 def debrief_scouts(key: jax.Array, progress: Progress) -> Progress:
-    """Note where the scouts ended. Resampling may have cost the survey a mode that they reach."""
+    """Add the scouts to the pool. Resampling may have cost the survey a mode that they reach."""
     scouts, findings = progress.tally.kept, progress.findings
-    findings = findings._replace(arrivals=jnp.maximum(findings.arrivals, scouts.loglikelihoods))
-    if findings.pool is None or scouts.pool is None:
-        return progress._replace(findings=findings)
-
+    assert findings.pool is not None and scouts.pool is not None
     ours, theirs = findings.pool.logdensities, scouts.pool.logdensities
     # So short a schedule gives weights that are mostly noise, and leaves many runs stranded.
     log_weights = (scouts.log_weights - weights.peak(scouts.log_weights)) / 4
@@ -110,7 +108,7 @@ def learn_reference(problem: Problem, progress: Progress) -> Progress:
     opened, middles = _open_circles(problem, findings.pool)
     new, old = fit_reference(opened), _judge(problem, route.source, findings.pool)
     may_replace = (findings.refinements_left > 0) | (findings.min_steps > 0)
-    adopts = jnp.isfinite(new.loss) & (is_first | (new.beats(old) & may_replace))
+    adopts = jnp.isfinite(new.loss) & (is_first | (new.replaces(old) & may_replace))
     source = select(adopts, Source(jnp.int32(Origin.FITTED), new.reference, middles), route.source)
 
     plain = progress.tally.moments

@@ -36,7 +36,7 @@ class Mass(NamedTuple):
         """Read the last round. Without one, the mass is taken for 1."""
         sums, is_fitted = progress.tally.moments, progress.route.source.origin == Origin.FITTED
         status = or_else(progress.verdict(goal), first_failure({Status.HEAVY_TAILS: ~is_fitted}))
-        was_measured = sums.count > 0
+        was_measured = sums.num_runs > 0
         is_known = was_measured & (status == Status.OK)
         log, stderr = (jnp.where(is_known, x, 0) for x in (sums.log_mean, sums.stderr))
         batches = jnp.where(is_known, progress.num_batches, 0)

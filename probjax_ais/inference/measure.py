@@ -128,7 +128,7 @@ def _add(key: jax.Array, tally: Tally, ends: Ends, health: Health, annealed: jax
     kept = kept._replace(pool=select(replaces, ends.pool, tally.kept.pool))
     before = tally.health.nan_share
     health = health._replace(
-        nan_share=before + (health.nan_share - before) * len(live) / moments.count
+        nan_share=before + (health.nan_share - before) * len(live) / moments.num_runs
     )
     return Tally(moments, draws, kept, tally.num_live + jnp.sum(live, dtype=float), health)
 
@@ -170,7 +170,7 @@ class _Scheduled:
     schedule: Schedule
     num_steps: jax.Array
 
-    def step(self, key: jax.Array, state: PyTree, _: None) -> tuple[PyTree, None]:
+    def step(self, key: jax.Array, state: PyTree, no_params: None) -> tuple[PyTree, None]:
         index, old = state
         temperature, params = self.schedule.at(index + 1, self.num_steps)
         new, _ = self.sampler.step(key, old, params, temperature)

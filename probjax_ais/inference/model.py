@@ -48,7 +48,7 @@ class Law:
         """Return particles in free coordinates."""
         leaves, structure = jax.tree.flatten(particles)
         pairs = zip(leaves, self.supports, strict=True)
-        return structure.unflatten([x if s is None else s.release(x) for x, s in pairs])
+        return jax.tree.unflatten(structure, [x if s is None else s.release(x) for x, s in pairs])
 
     def constrain(self, free: PyTree) -> tuple[PyTree, ArrayLike]:
         """Return one particle in the user's coordinates, and the log Jacobian."""
@@ -58,7 +58,7 @@ class Law:
             if support is not None:
                 leaves[index], log_slope = support.constrain(leaves[index])
                 log_slopes.append(jnp.sum(log_slope))
-        return structure.unflatten(leaves), sum(log_slopes)
+        return jax.tree.unflatten(structure, leaves), sum(log_slopes)
 
     def circles(self, layout: Layout) -> tuple[jax.Array, jax.Array] | None:
         """Return each coordinate's middle and period (inf for none), if any has a period."""
@@ -101,8 +101,9 @@ def supports_of_leaves(support: Any, particle: PyTree, where: str = "") -> list[
     """Spread a declaration over the leaves of a particle. A dict may leave keys out."""
     if support is None or isinstance(support, Support):
         leaves = jax.tree.leaves(particle)
-        for leaf in leaves if support is not None else ():
-            _check_fits(support, leaf, where)
+        if support is not None:
+            for leaf in leaves:
+                _check_fits(support, leaf, where)
         return [support] * len(leaves)
     children, structure = jax.tree.flatten_with_path(particle, lambda node: node is not particle)
     if isinstance(support, Mapping) and isinstance(particle, Mapping):
@@ -113,7 +114,8 @@ def supports_of_leaves(support: Any, particle: PyTree, where: str = "") -> list[
         parts = [support.get(path[0].key) for path, _ in children]
     else:
         parts, found = jax.tree.flatten(support, lambda node: node is not support)
-        if found != structure or jax.tree_util.treedef_is_leaf(structure):
+        expected: Any = structure
+        if expected != found or jax.tree_util.treedef_is_leaf(structure):
             raise TypeError(
                 f"support{where} must be None, come from probjax_ais.support, or be structured "
                 f"like the particle, but got {support!r}."

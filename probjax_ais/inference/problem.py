@@ -47,10 +47,10 @@ class Problem:
     move: Packed
     anchor: PyTree
     has_likelihood: jax.Array
+    reject_nan: ArrayLike
     allows_references: bool = static()
     num_particles: int = static()
     batch_size: int | None = static()
-    reject_nan: bool = static()
 
     @property
     def layout(self) -> Layout:
@@ -99,12 +99,10 @@ class Problem:
 
     def screen(self, state: SamplerState, source: Source) -> SamplerState:
         """Fail if fresh draws of `source`, just evaluated, meet NaN that the user did not allow."""
-        if self.reject_nan:
-            return state
         assert state.cache is not None
         is_nan = jnp.isnan(state.cache.evaluation.values[0] + state.cache.evaluation.values[1])
         limit = jnp.where(source.origin == Origin.PRIOR, 0, _MAX_NAN_SHARE_OF_REFERENCE)
-        fails = jnp.mean(is_nan) > limit
+        fails = (jnp.mean(is_nan) > limit) & jnp.logical_not(self.reject_nan)
         offender = select(fails, take(state.particles, jnp.argmax(is_nan)), state.ledger.offender)
         return state._replace(
             status=or_else(state.status, first_failure({Status.INVALID_DENSITY: fails})),

@@ -54,7 +54,7 @@ def conduct(
         last, prior_mass = _solve_with_mass(key, setup, first, goal, own_mass, plan)
     else:
         last, prior_mass = (
-            _play(key, problem, goal, _at(first, plan and plan.posterior), plan),
+            _play(key, problem, goal, _at(first, plan.posterior if plan else None), plan),
             None,
         )
     return _conclude(setup, last, goal, prior_mass, own_mass)
@@ -92,7 +92,9 @@ def _measure_own(
     )
     if plan is None:
         first = _unless(first.status, masses.begin_with_draws(problem, setup.own.draws, first))
-    return Mass.of(_play(key, problem, goal, _at(first, plan and plan.reference_mass), plan), goal)
+    return Mass.of(
+        _play(key, problem, goal, _at(first, plan.reference_mass if plan else None), plan), goal
+    )
 
 
 def _solve_with_mass(
@@ -176,6 +178,7 @@ def _conclude(
         loglikelihoods=loglikelihoods,
         log_evidence=jnp.where(is_ok | (status == Status.ZERO_WEIGHTS), log_evidence, jnp.nan),
         log_evidence_stderr=jnp.where(is_ok, jnp.sqrt(variance + rounding**2), jnp.nan),
+        unchecked_log_evidence=log_evidence,
         status=status,
         plan=Plan(
             Round(last.route, last.num_batches),

@@ -49,13 +49,14 @@ class Findings(NamedTuple):
     Attributes:
         effort: How often the posterior has been explored from the prior.
         prior_length: Of the last schedule from the prior.
-        arrivals: Shape (n,). The highest log-likelihoods at which scouts have ended.
+        arrivals: Shape (n,). The highest log-likelihoods at which runs from the prior have ended.
         log_floor: Some round has shown that log Z is no lower than this.
         pool: Approximate posterior draws, if references are allowed.
         pool_log_evidence: The highest estimate of any survey.
         first_misfit: Of a reference that has yet to be refined; else -inf.
         refinements_left: How often the reference may still be replaced.
         prefers_prior: Whether the prior has beaten the references.
+        is_hurried: Whether the budget cut the last scouts' schedule short.
         plain_cost: Of the largest round without annealing.
         min_steps: Fewer steps from a reference have been tried in vain.
     """
@@ -69,6 +70,7 @@ class Findings(NamedTuple):
     first_misfit: jax.Array
     refinements_left: jax.Array
     prefers_prior: jax.Array
+    is_hurried: jax.Array
     plain_cost: jax.Array
     min_steps: jax.Array
 
@@ -113,6 +115,7 @@ class Progress(NamedTuple):
             first_misfit=-infinity,
             refinements_left=jnp.int32(MAX_REFINEMENTS),
             prefers_prior=jnp.array(False),
+            is_hurried=jnp.array(False),
             plain_cost=zero,
             min_steps=zero,
         )

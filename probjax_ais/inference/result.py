@@ -29,6 +29,8 @@ class Inference:
         log_evidence: The estimate of log Z, shape (). NaN after a failure; -inf if no draw
             had any likelihood.
         log_evidence_stderr: Its standard error, shape (); NaN unless the status is OK.
+        unchecked_log_evidence: The last round's estimate, whatever the status. Average its
+            exponential over replays, since leaving out the failed ones would be a bias.
         status: The `Status` code, shape ().
         plan: The frozen final round.
         num_evaluations: Of the likelihood or its gradient, pilots included, as a float.
@@ -41,6 +43,7 @@ class Inference:
     loglikelihoods: jax.Array
     log_evidence: jax.Array
     log_evidence_stderr: jax.Array
+    unchecked_log_evidence: jax.Array
     status: jax.Array
     plan: Plan
     num_evaluations: jax.Array

@@ -16,6 +16,8 @@ from probjax_ais.inference.progress import Goal, Phase, Progress
 from probjax_ais.inference.strategy import decide
 
 _MAX_ROUNDS = 200
+# Of the budget that is left, for a survey and the runs that first try its schedule.
+_SHARE_OF_PILOT = 0.8
 
 
 def solve(
@@ -37,7 +39,7 @@ def solve(
         progress = progress._replace(phase=phase)
 
         surveys = (phase == Phase.EXPLORE) | (phase == Phase.REFINE)
-        budget = jnp.where(surveys, (goal.budget - progress.spent) / 2, 0)
+        budget = jnp.where(surveys, _SHARE_OF_PILOT * (goal.budget - progress.spent), 0)
         progress = when(
             surveys, partial(learning.learn_schedule, keys[0], problem, goal, budget), progress
         )
@@ -45,9 +47,10 @@ def solve(
             fits = (progress.phase == Phase.FIT) | (progress.phase == Phase.REFINE)
             progress = when(fits, partial(learning.learn_reference, problem), progress)
         progress = send(keys[1], problem, goal, progress)
-        progress = when(
-            progress.phase == Phase.EXPLORE, partial(learning.debrief_scouts, keys[2]), progress
-        )
+        if problem.allows_references:
+            progress = when(
+                progress.phase == Phase.EXPLORE, partial(learning.debrief_scouts, keys[2]), progress
+            )
         return decide(progress, problem, goal)._replace(num_rounds=progress.num_rounds + 1)
 
     return jax.lax.while_loop(is_open, play, first)
@@ -60,7 +63,7 @@ def send(key: jax.Array, problem: Problem, goal: Goal, progress: Progress) -> Pr
     count = jnp.minimum(progress.num_batches, (goal.budget - progress.spent) // cost)
     count = jnp.where(is_over, 0, count).astype(jnp.int32)
     tally = measure(key, problem, route, count, len(progress.tally.draws[1]))
-    spent = progress.spent + cost * tally.moments.count / problem.num_particles
+    spent = progress.spent + cost * tally.moments.num_runs / problem.num_particles
     tally, count = select(is_over, (progress.tally, progress.num_batches), (tally, count))
     from_prior = route.source.origin == Origin.PRIOR
     nan_share = jnp.where(from_prior, tally.health.nan_share, progress.nan_share)
@@ -69,4 +72,9 @@ def send(key: jax.Array, problem: Problem, goal: Goal, progress: Progress) -> Pr
     # However heavy its tails, an unbiased estimate is 1e4 times too high at most once in 1e4.
     shortfall = jnp.maximum(1 - 5 * tally.moments.stderr - goal.tolerance, 1e-4)
     log_floor = jnp.fmax(findings.log_floor, progress.log_evidence(goal) + jnp.log(shortfall))
-    return progress._replace(findings=findings._replace(log_floor=log_floor))
+    # Hurried scouts reach only the modes that are easy to enter.
+    counts = from_prior & ~((progress.phase == Phase.EXPLORE) & findings.is_hurried)
+    arrivals = jnp.maximum(
+        findings.arrivals, jnp.where(counts, tally.kept.loglikelihoods, -jnp.inf)
+    )
+    return progress._replace(findings=findings._replace(log_floor=log_floor, arrivals=arrivals))

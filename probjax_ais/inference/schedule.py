@@ -14,20 +14,20 @@ _MAX_KNOTS = 32
 
 
 class Schedule(NamedTuple):
-    """Knots along a path. Every field but `count` has a row for each; spare rows repeat.
+    """Knots along a path. Every field but `num_knots` has a row for each; spare rows repeat.
 
     Attributes:
         temperatures: Where each knot is.
         lengths: The running sum of the square root of each stage's variance. Steps of equal
             length give the least variance in all.
         params: The move's, for the steps that lead up to each knot.
-        count: How many knots there are.
+        num_knots: How many knots there are.
     """
 
     temperatures: jax.Array
     lengths: jax.Array
     params: PyTree
-    count: jax.Array
+    num_knots: jax.Array
 
     @classmethod
     def empty(cls, params: PyTree) -> "Schedule":
@@ -42,16 +42,18 @@ class Schedule(NamedTuple):
 
     def extend(self, temperature: jax.Array, length: jax.Array, params: PyTree) -> "Schedule":
         """Add a knot, or replace the last if it has this temperature."""
-        is_new = (temperature > self.temperatures[-1]) | (self.count == 0)
-        old = jax.lax.cond(is_new & (self.count == _MAX_KNOTS), Schedule._thin, lambda s: s, self)
-        count = old.count + is_new
-        is_spare = jnp.arange(_MAX_KNOTS) >= count - 1
+        is_new = (temperature > self.temperatures[-1]) | (self.num_knots == 0)
+        old = jax.lax.cond(
+            is_new & (self.num_knots == _MAX_KNOTS), Schedule._thin, lambda s: s, self
+        )
+        num_knots = old.num_knots + is_new
+        is_spare = jnp.arange(_MAX_KNOTS) >= num_knots - 1
         total = old.length + jnp.where(is_new, jnp.maximum(length, 1e-2), 0)
         return Schedule(
             jnp.where(is_spare, temperature, old.temperatures),
             jnp.where(is_spare, total, old.lengths),
-            jax.tree.map(lambda rows, row: rows.at[count - 1].set(row), old.params, params),
-            count,
+            jax.tree.map(lambda rows, row: rows.at[num_knots - 1].set(row), old.params, params),
+            num_knots,
         )
 
     def at(self, step: jax.Array, num_steps: jax.Array) -> tuple[jax.Array, PyTree]:
@@ -77,4 +79,5 @@ class Schedule(NamedTuple):
         """Drop the inner knot whose neighbours are closest."""
         dropped = 1 + jnp.argmin(self.lengths[2:] - self.lengths[:-2])
         rows = jnp.arange(_MAX_KNOTS)
-        return Schedule(*take(self[:3], rows + (rows >= dropped)), self.count - 1)
+        temperatures, lengths, params = take(self[:3], rows + (rows >= dropped))
+        return Schedule(temperatures, lengths, params, self.num_knots - 1)

@@ -33,10 +33,10 @@ class Request:
     support: Packed
     move: Packed | None
     reference: tuple[Packed, Packed] | None
+    reject_nan: bool
     num_draws: int = static()
     num_particles: int = static()
     batch_size: int | None = static()
-    reject_nan: bool = static()
 
 
 class Sample(NamedTuple):

@@ -23,7 +23,7 @@ _MIN_PLAIN_EFFECTIVE = 32
 _ROUGH_VARIANCE = 0.25
 _MAX_ANNEALED_TRIAL = 8
 # A survey needs this many draws with weight, and may look through this many batches for them.
-_MIN_LIVE, _MAX_SEARCH = 32, 256
+_MIN_LIVE, _MAX_SEARCH = 32, 128
 _MAX_EFFORT = 10
 _PLAIN_LAG = 16
 # A final round is at most this many times the trial that sized it, if that had little support.
@@ -128,7 +128,7 @@ def _batches_needed(progress: Progress, problem: Problem, goal: Goal) -> jax.Arr
     margin = 1.15 + 1.5 / jnp.sqrt(moments.support)
     for_evidence = margin * moments.variance / goal.tolerance**2
     for_draws = goal.min_effective * (1 + moments.variance)
-    for_trust = 3 * moments.count * moments.min_support / moments.support
+    for_trust = 3 * moments.num_runs * moments.min_support / moments.support
     runs = jnp.maximum(jnp.maximum(for_evidence, for_draws), for_trust)
     return jnp.ceil(runs / problem.num_particles)
 
@@ -141,7 +141,7 @@ def _needs_pilot(
     from_prior = progress.route.source.origin == Origin.PRIOR
     price = problem.num_particles * jnp.where(from_prior, _COST_OF_EXPLORING, _COST_OF_REFINING)
     pays = (jnp.minimum(cost, left) > price) & (from_prior | (findings.refinements_left > 0))
-    count = progress.tally.moments.count
+    count = progress.tally.moments.num_runs
     may_grow = (variance < count / _MIN_PLAIN_EFFECTIVE) & (count < price / 6)
     is_stuck = ~may_grow | (phase == Phase.FINAL)
 

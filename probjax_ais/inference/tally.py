@@ -16,9 +16,9 @@ _MIN_SUPPORT = 8.0
 
 
 class Moments(NamedTuple):
-    """Sums over the weights of `count` runs, each weight divided by `exp(peak)`."""
+    """Sums over the weights of some runs, each weight divided by `exp(peak)`."""
 
-    count: jax.Array
+    num_runs: jax.Array
     peak: jax.Array
     total: jax.Array
     remainder: jax.Array  # What rounding has dropped from the total.
@@ -37,9 +37,9 @@ class Moments(NamedTuple):
         origin = jnp.where(jnp.isneginf(peak), 0, peak)
         shrink, new = jnp.exp(self.peak - origin), jnp.exp(log_weights - origin)
         size, added = len(new), jnp.sum(new)
-        count = self.count + size
-        gap = added / size - shrink * self.total / jnp.maximum(self.count, 1)
-        scatter = jnp.sum((new - added / size) ** 2) + gap**2 * (size * self.count / count)
+        count = self.num_runs + size
+        gap = added / size - shrink * self.total / jnp.maximum(self.num_runs, 1)
+        scatter = jnp.sum((new - added / size) ** 2) + gap**2 * (size * self.num_runs / count)
         total, remainder = weights.add_exactly(shrink * self.total, shrink * self.remainder, added)
         fourth = shrink**4 * self.fourth + jnp.sum(new**4)
         moments = Moments(count, peak, total, remainder, shrink**2 * self.scatter + scatter, fourth)
@@ -48,27 +48,27 @@ class Moments(NamedTuple):
     @property
     def log_mean(self) -> jax.Array:
         """The log of the mean weight."""
-        return self.peak + jnp.log(self.total / jnp.maximum(self.count, 1))
+        return self.peak + jnp.log(self.total / jnp.maximum(self.num_runs, 1))
 
     @property
     def variance(self) -> jax.Array:
         """The variance of one weight over the squared mean; inf if all are zero."""
-        return jnp.where(self.total > 0, self.scatter * self.count / self.total**2, jnp.inf)
+        return jnp.where(self.total > 0, self.scatter * self.num_runs / self.total**2, jnp.inf)
 
     @property
     def stderr(self) -> jax.Array:
         """The standard error of `log_mean`."""
-        return jnp.sqrt(self.variance / jnp.maximum(self.count - 1, 1))
+        return jnp.sqrt(self.variance / jnp.maximum(self.num_runs - 1, 1))
 
     @property
     def num_effective(self) -> jax.Array:
         """The number of equal weights that these are worth."""
-        return self.count / (1 + self.variance)
+        return self.num_runs / (1 + self.variance)
 
     @property
     def support(self) -> jax.Array:
         """How many runs the sum of squares rests on. It stays near 1 if the variance is infinite."""
-        squares = self.scatter + self.total**2 / jnp.maximum(self.count, 1)
+        squares = self.scatter + self.total**2 / jnp.maximum(self.num_runs, 1)
         return squares**2 / jnp.maximum(self.fourth, 1)
 
     @property

@@ -92,7 +92,7 @@ class Metric(NamedTuple):
         return cls(jnp.asarray(params.step_size, layout.dtype) * root)
 
     @classmethod
-    def unscaled(cls, params: MoveParams, layout: Layout) -> "Metric":
+    def unscaled(cls, params: Any, layout: Layout) -> "Metric":
         """Likewise, for a step size of 1."""
         if not hasattr(params, "inverse_mass_matrix"):
             raise TypeError(f"params must come from kernel.init_params, but got {params!r}.")

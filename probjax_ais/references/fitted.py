@@ -18,6 +18,7 @@ MAX_DENSE_SIZE = 2048
 # With less variance in its log weights than this, a reference is not worth improving.
 _GOOD_MISFIT = 0.2
 _MIN_GAIN, _MIN_RELATIVE_GAIN = 0.05, 0.15
+_MAX_MISFIT_RATIO = 0.7
 _STEPS_AFTER_SPLIT = 2
 _MAX_FRUITLESS_SPLITS = 2
 
@@ -80,6 +81,11 @@ class Fit(NamedTuple):
         """Whether this is clearly the better fit."""
         margin = _MIN_GAIN + _MIN_RELATIVE_GAIN * jnp.minimum(self.misfit, other.misfit)
         return self.loss + margin < other.loss
+
+    def replaces(self, old: "Fit") -> jax.Array:
+        """Whether this beats a fit to another pool, by more than having seen this one explains."""
+        is_smoother = (self.misfit < _MAX_MISFIT_RATIO * old.misfit) | (old.misfit < 1)
+        return self.beats(old) & is_smoother
 
 
 def fit_reference(pool: Pool) -> Fit:
