@@ -22,7 +22,7 @@ def ionosphere_data() -> tuple[np.ndarray, np.ndarray]:
 
 def ionosphere() -> Model:
     """Logistic regression with 35 weights."""
-    return with_normal_prior(np.ones(35), logistic_likelihood(*ionosphere_data()), 0.1, -111.64)
+    return with_normal_prior(np.ones(35), logistic_likelihood(*ionosphere_data()), 0.1, -111.6102)
 
 
 def pima(with_age: bool) -> Model:
@@ -120,7 +120,7 @@ def pines() -> Model:
         lambda f: jnp.sum(counts * f - jnp.exp(f) / 1600),
         lambda key, n: mean + jax.random.normal(key, (n, 1600)) @ root.T,
         0.1,
-        501.6,
+        501.766,
     )
 
 

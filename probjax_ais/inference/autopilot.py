@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
@@ -22,7 +23,10 @@ from probjax_ais.population.noise import GAMMA_ROWS, Noise
 
 _MAX_DENSE_SIZE = 128
 _TARGET_ACCEPTANCE = 0.72
+# Where walls reject at a rate that grows with the distance, this much is the best trade.
+_TARGET_WALL_RATE = 0.6
 _GAIN = 1.5
+_PATIENCE, _MIN_MOVES, MAX_MOVES = 4.0, 5, 40
 # Just short of a quarter period, after which an oscillator has forgotten its start.
 _DURATION = 1.4
 _JITTER = 0.25
@@ -32,12 +36,23 @@ _MAX_SCORE_RATIO = 10.0
 
 
 class AutopilotParams(NamedTuple):
-    """Like `PcnParams`, with the number of leapfrog steps; the metric may be diagonal."""
+    """Like `PcnParams`, with a trajectory's wanted duration and number of leapfrog steps.
+
+    The metric may be diagonal.
+    """
 
     step_size: jax.Array
     inverse_mass_matrix: jax.Array
     mean: jax.Array
+    duration: jax.Array
     num_steps: jax.Array
+
+
+class AutopilotInfo(NamedTuple):
+    """The chance of accepting, and whether the proposal was outside the support."""
+
+    acceptance_rate: jax.Array
+    wall_rate: jax.Array
 
 
 @pytree_dataclass
@@ -59,7 +74,9 @@ class Autopilot(MetropolisMove):
         size, dtype = layout.size, layout.dtype
         metric = jnp.eye(size, dtype=dtype) if size <= _MAX_DENSE_SIZE else jnp.ones(size, dtype)
         step_size = jnp.asarray(self.default_step_size(size), dtype)
-        return AutopilotParams(step_size, metric, jnp.zeros(size, dtype), jnp.int32(1))
+        return AutopilotParams(
+            step_size, metric, jnp.zeros(size, dtype), jnp.asarray(_DURATION, dtype), jnp.int32(1)
+        )
 
     def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
         return {}
@@ -69,6 +86,14 @@ class Autopilot(MetropolisMove):
 
     def num_evaluations(self, params: AutopilotParams) -> jax.Array:
         return params.num_steps
+
+    def patience(self, params: AutopilotParams) -> jax.Array:
+        """Return how many moves should make a chain forget its start, if any number will."""
+        reach = params.step_size * params.num_steps
+        return jnp.clip(jnp.ceil(_PATIENCE / reach**2), _MIN_MOVES, MAX_MOVES).astype(jnp.int32)
+
+    def report(self, probability: jax.Array, change: jax.Array) -> AutopilotInfo:
+        return AutopilotInfo(probability, (~jnp.isfinite(change)).astype(float))
 
     def prepare(self, params: AutopilotParams, layout: Layout) -> Any:
         return params, StudentProposal.of(params, layout, DEGREES_OF_FREEDOM)
@@ -111,21 +136,35 @@ class Autopilot(MetropolisMove):
             matrix = moments.variances(columns, relative, old)
         else:
             matrix = moments.covariance(columns, relative, jnp.diag(old))
-        target = jnp.where(self.uses_gradient, _TARGET_ACCEPTANCE, CrankNicolson.target_acceptance)
-        factor = jnp.exp(_GAIN * jnp.nan_to_num(info.acceptance_rate - target))
-        largest = jnp.where(self.uses_gradient, _DURATION, 1)
-        step_size = jnp.minimum(params.step_size * factor, largest).astype(layout.dtype)
-        new = AutopilotParams(step_size, matrix, moments.mean(columns, relative), params.num_steps)
+        new = self._tune_lengths(params, info, layout.size)
+        new = new._replace(inverse_mass_matrix=matrix, mean=moments.mean(columns, relative))
         if not self.needs_gradients:
             return None, new
 
         source, ratio = state.cache.evaluation.gradients
         scores = source + state.temperature.astype(layout.dtype) * ratio
         local = _narrowed(Metric.unscaled(new, layout), scores, relative)
-        new = new._replace(inverse_mass_matrix=jnp.where(self.uses_gradient, local, matrix))
-        num_steps = jnp.round(_DURATION / step_size)
-        num_steps = jnp.clip(num_steps, 1, math.isqrt(layout.size) + 2).astype(jnp.int32)
-        return None, new._replace(num_steps=jnp.where(self.uses_gradient, num_steps, 1))
+        return None, new._replace(inverse_mass_matrix=jnp.where(self.uses_gradient, local, matrix))
+
+    def _tune_lengths(self, params: AutopilotParams, info: Any, size: int) -> AutopilotParams:
+        """The step size answers for the integrator's error, and the duration for walls."""
+
+        def rescaled(value: jax.Array, surplus: jax.Array, limit: ArrayLike) -> jax.Array:
+            factor = jnp.exp(_GAIN * jnp.nan_to_num(surplus))
+            return jnp.minimum(value * factor, limit).astype(value.dtype)
+
+        duration = rescaled(params.duration, _TARGET_WALL_RATE - info.wall_rate, _DURATION)
+        smooth_rate = info.acceptance_rate / (1 - info.wall_rate)
+        step_size = jnp.where(
+            self.uses_gradient,
+            rescaled(params.step_size, smooth_rate - _TARGET_ACCEPTANCE, duration),
+            rescaled(params.step_size, info.acceptance_rate - CrankNicolson.target_acceptance, 1),
+        )
+        most = jnp.where(self.uses_gradient, math.isqrt(size) + 2, 1)
+        num_steps = jnp.clip(jnp.round(duration / step_size), 1, most).astype(jnp.int32)
+        # Or a duration that no trajectory reaches would have far to fall when walls appear.
+        duration = jnp.minimum(duration, (most + 1) * step_size).astype(duration.dtype)
+        return params._replace(step_size=step_size, duration=duration, num_steps=num_steps)
 
 
 def _narrowed(spread: Metric, scores: jax.Array, relative: jax.Array) -> jax.Array:

@@ -156,7 +156,7 @@ class Progress(NamedTuple):
         moments, health = self.tally.moments, self.tally.health
         flaw = first_failure(
             {
-                Status.ZERO_WEIGHTS: moments.total == 0,
+                Status.ZERO_WEIGHTS: (moments.total == 0) & jnp.isneginf(self.findings.log_floor),
                 Status.HEAVY_TAILS: ~moments.is_trusted,
                 Status.PRECISION_LOST: health.is_imprecise,
             }

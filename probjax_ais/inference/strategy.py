@@ -54,7 +54,8 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
     lacks_starts = is_plain & (tally.num_live < _MIN_LIVE) & (size < _MAX_SEARCH)
     goes_on_to_fit = (phase == Phase.EXPLORE) & progress.may_fit & ~progress.findings.prefers_prior
     needs_pilot = is_plain & _needs_pilot(progress, problem, is_sound, cost, left)
-    is_doubted = is_sound & (progress.doubt(goal) != Status.OK)
+    is_barren = (moments.total == 0) & (route.source.origin != Origin.PRIOR)
+    is_doubted = is_barren | (is_sound & (progress.doubt(goal) != Status.OK))
     steps_pay = (moments.variance > _MAX_ANNEALED_VARIANCE) & (cost < 0.8 * progress.last_cost)
     runs_fail = (moments.variance > 1) | (size >= _MAX_ANNEALED_TRIAL)
     needs_steps = ~is_plain & jnp.where(is_sound, steps_pay, runs_fail)
@@ -79,9 +80,9 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
     fit = (Phase.FIT, Origin.PRIOR) if problem.own is None else (Phase.PROBE, Origin.OWN)
     order = _first_that_applies(
         (_is_over(progress, goal), stop),
-        (lacks_starts, stop._replace(phase=Phase.PROBE, num_batches=4 * size)),
+        (lacks_starts & ~is_barren, stop._replace(phase=Phase.PROBE, num_batches=4 * size)),
         (goes_on_to_fit, _Order(*fit, 0, 2)),
-        (needs_pilot, stop._replace(phase=pilot)),
+        (needs_pilot & ~is_barren, stop._replace(phase=pilot)),
         (is_doubted & (progress.findings.effort >= _MAX_EFFORT), stop),
         (is_doubted, _Order(Phase.PROBE, Origin.PRIOR, 0, 1)),
         (tries_plain, trial._replace(num_steps=0, num_batches=spent_here / problem.num_particles)),

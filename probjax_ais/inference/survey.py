@@ -1,18 +1,20 @@
 """The pilot: adaptive SMC that records a schedule, and then fills a pool."""
 
-from types import SimpleNamespace
+import dataclasses
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.run import run
 from probjax_ais.core.status import Status, first_failure, or_else
-from probjax_ais.inference.autopilot import Autopilot
+from probjax_ais.inference.autopilot import MAX_MOVES, Autopilot, AutopilotInfo
 from probjax_ais.inference.bridge import Source
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.schedule import Schedule
+from probjax_ais.moves.sweep import Patience
 from probjax_ais.references.pool import Pool
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import smc
@@ -21,7 +23,6 @@ from probjax_ais.tempering.state import SamplerState
 # The negative log of the ESS that each stage keeps, at the least effort.
 _STAGE_LOSS = 0.45
 _TARGET_CORRELATION = 0.75
-_MAX_GRADIENT_MOVES, _MAX_OTHER_MOVES = 5, 25
 _MAX_STAGES = 100_000
 
 
@@ -60,13 +61,12 @@ def first_params(problem: Problem, draws: PyTree) -> PyTree:
 
 
 def _sampler(problem: Problem, source: Source, effort: jax.Array) -> Sampler:
-    has_gradients = getattr(problem.move.unpack(), "needs_gradients", False)
     sampler = problem.sampler(
         smc,
         source,
         target_ess=jnp.exp(-_STAGE_LOSS / effort**2),
         target_correlation=_TARGET_CORRELATION,
-        num_mcmc_steps=_MAX_GRADIENT_MOVES if has_gradients else _MAX_OTHER_MOVES,
+        num_mcmc_steps=MAX_MOVES,
     )
     return _Endless(**vars(sampler))
 
@@ -92,7 +92,7 @@ class _Surveyor:
         params, adaptor = self.sampler.init_params(population), self.sampler.default_adaptation()
         adaptor_state = adaptor.init(population, params)
         if isinstance(self.problem.move.unpack(), Autopilot):
-            no_info = SimpleNamespace(acceptance_rate=jnp.nan)
+            no_info = AutopilotInfo(*jnp.full(2, jnp.nan))
             _, params = adaptor.update(adaptor_state, population, params, no_info)
         pool = jax.tree.map(
             lambda x: jnp.zeros((*x.shape[:-1], self.problem.pool_size), x.dtype),
@@ -105,7 +105,10 @@ class _Surveyor:
         )
 
     def step(self, key: jax.Array, state: Survey, _: None) -> tuple[Survey, None]:
-        population, info = self.sampler.step(key, state.population, state.params)
+        patience = Patience(_TARGET_CORRELATION, self._max_moves(state.params))
+        mutation = dataclasses.replace(self.sampler.mutation, patience=patience)
+        sampler = dataclasses.replace(self.sampler, mutation=mutation)
+        population, info = sampler.step(key, state.population, state.params)
         adaptor_state, params = self.sampler.default_adaptation().update(
             state.adaptor_state, population, state.params, info
         )
@@ -140,7 +143,11 @@ class _Surveyor:
         unfinished = or_else(state.status, Status.STEP_CAP)
         return state._replace(status=jnp.where(self.is_done(state), finished, unfinished))
 
+    def _max_moves(self, params: PyTree) -> ArrayLike:
+        move = self.problem.move.unpack()
+        return move.patience(params) if isinstance(move, Autopilot) else MAX_MOVES // 2
+
     def _status(self, population: SamplerState, params: PyTree, spent: jax.Array) -> jax.Array:
-        most = self.problem.num_particles * self.sampler.mutation.num_moves
+        most = self.problem.num_particles * self._max_moves(params)
         may_overspend = spent + most * self.problem.move_cost(params) > self.budget
         return or_else(population.status, first_failure({Status.STEP_CAP: may_overspend}))

@@ -17,8 +17,8 @@ from probjax_ais.population.noise import Noise
 def hmc(num_integration_steps: int = 8, *, dense: bool = False) -> MetropolisMove:
     """Hamiltonian Monte Carlo with leapfrog steps. Its params are `MoveParams`.
 
-    Each trajectory scales `step_size` by its own uniform draw from 0.5 to 1.5, so that no
-    trajectory length can resonate with the target.
+    Each trajectory scales `step_size` by a random factor from 0.5 to 1.25, with mean 1, so that
+    no trajectory length can resonate with the target.
 
     Args:
         num_integration_steps: Leapfrog steps, and so gradients, for each proposal.
@@ -67,7 +67,8 @@ class Hamiltonian(MetropolisMove):
     def propose(
         self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
     ) -> tuple[Points, jax.Array | float]:
-        stretch = materialise(0.5 + noise.uniform(landscape.layout.dtype))
+        # Skewed, since a step that is too long is wasted and one that is too short is not.
+        stretch = materialise(1.25 - 0.75 * noise.spread_uniform(landscape.layout.dtype) ** 2)
         leapfrog = Leapfrog(metric, landscape, stretch)
         return leapfrog.land(leapfrog.fly(noise.skip(1), current, self.num_integration_steps))
 

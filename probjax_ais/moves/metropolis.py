@@ -68,6 +68,10 @@ class Proposal(abc.ABC):
         """Return what `propose` needs of the params, once for all the moves that use them."""
         return Metric.of(params, layout)
 
+    def report(self, probability: jax.Array, change: jax.Array) -> Any:
+        """Return the info, given the chance of accepting and the change in log density."""
+        return MoveInfo(probability, (~(change < jnp.inf)).astype(float))
+
     @abc.abstractmethod
     def propose(
         self, noise: Noise, current: Points, prepared: Any, landscape: Landscape
@@ -89,7 +93,7 @@ def metropolis_step(
 ) -> tuple[Points, MoveInfo]:
     """Take step number `index` of each live chain. The info has shape (n,)."""
     num_rows = 1 + landscape.layout.size + proposal.spare_rows
-    noise = noise.skip(jnp.asarray(index, jnp.uint32) * num_rows)
+    noise = noise.skip(jnp.asarray(index, jnp.uint32) * num_rows)._replace(turn=index)
     proposed, log_correction = proposal.propose(noise.skip(1), current, prepared, landscape)
 
     # Term by term, so that a large constant in one cancels before it can round another.
@@ -98,5 +102,4 @@ def metropolis_step(
     log_ratio = change + log_correction
     probability = jnp.where(live & (log_ratio < jnp.inf), jnp.exp(jnp.minimum(log_ratio, 0)), 0)
     accepted = materialise(noise.uniform(probability.dtype) <= probability)
-    invalid = ~(change < jnp.inf)
-    return select(accepted, proposed, current), MoveInfo(probability, invalid.astype(float))
+    return select(accepted, proposed, current), proposal.report(probability, change)

@@ -33,16 +33,23 @@ class Moved(NamedTuple):
     num_moves: jax.Array
 
 
+class Patience(NamedTuple):
+    """Move until the chains remember no more than a correlation, or up to a cap."""
+
+    target_correlation: ArrayLike
+    max_moves: ArrayLike
+
+
 def sweep(
     ensemble: Ensemble,
     live: jax.Array,
     num_moves: int,
     keep_all: bool,
-    target_correlation: ArrayLike | None,
+    patience: Patience | None,
 ) -> Moved:
     """Advance every chain, and keep its last state or all of them, the first included.
 
-    With `target_correlation`, stop early once the chains remember no more than that.
+    With `patience`, that decides the number of moves.
     """
     advance = jax.jit(ensemble.advance)  # Traced once, for its shapes and for the loop.
 
@@ -63,7 +70,7 @@ def sweep(
     history = jax.tree.map(make_room, ensemble.read(ensemble.start)) if keep_all else None
     carry = ensemble.start, totals, history
     num_made: ArrayLike = num_moves
-    if target_correlation is None:
+    if patience is None:
         chains, totals, history = jax.lax.fori_loop(0, num_moves, move_once, carry)
     else:
         first = memory.imprint(ensemble.read(ensemble.start)[0], live)
@@ -71,10 +78,16 @@ def sweep(
         def move_and_compare(loop: PyTree) -> PyTree:
             carry = move_once(loop[0], loop[2])
             last = memory.imprint(ensemble.read(carry[0])[0], live)
-            return loop[0] + 1, memory.largest_correlation(first, last) > target_correlation, carry
+            return (
+                loop[0] + 1,
+                memory.largest_correlation(first, last) > patience.target_correlation,
+                carry,
+            )
 
         num_made, _, (chains, totals, history) = jax.lax.while_loop(
-            lambda loop: (loop[0] < num_moves) & loop[1], move_and_compare, (0, True, carry)
+            lambda loop: (loop[0] < patience.max_moves) & loop[1],
+            move_and_compare,
+            (0, True, carry),
         )
 
     kept = jax.tree.map(lambda states: jax.lax.collapse(states, 0, 2), history)

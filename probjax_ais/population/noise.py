@@ -15,6 +15,7 @@ import numpy as np
 from probjax_ais.population.fusion import materialise
 
 GAMMA_ROWS = 10
+_LAST_ROW: Any = np.uint32(2**32 - 1)
 _GOLDEN_RATIO = np.uint32(0x9E3779B9)
 # The normal quantile of (1 + x) / 2 is x times this ratio of polynomials in -log(1 - x**2) / 8,
 # to a relative error of 5e-8 for every float32 x.
@@ -27,6 +28,7 @@ class Noise(NamedTuple):
 
     seeds: tuple[jax.Array, jax.Array]
     first_row: jax.Array | int = 0
+    turn: jax.Array | int = 0
 
     @classmethod
     def of(cls, key: jax.Array, num_particles: int) -> "Noise":
@@ -54,6 +56,12 @@ class Noise(NamedTuple):
     def uniform(self, dtype: Any) -> jax.Array:
         """Return the first row as uniform draws from (0, 1], shape (n,)."""
         return 0.5 + 0.5 * _centred(self.bits(1)[0], dtype)
+
+    def spread_uniform(self, dtype: Any) -> jax.Array:
+        """Like `uniform`, but each particle's draws in successive turns lie evenly apart."""
+        offsets = Noise(self.seeds, _LAST_ROW).bits(1)[0]
+        bits = offsets + jnp.asarray(self.turn, jnp.uint32) * _GOLDEN_RATIO
+        return 0.5 + 0.5 * _centred(bits, dtype)
 
     def choose(self, shares: jax.Array) -> jax.Array:
         """Return the first m rows as indices (m, n), drawn by the columns of `shares` (k, m)."""

@@ -1,101 +1,144 @@
-"""Scales that depend on another coordinate, as in hierarchical models."""
+"""Coordinates whose scale or centre depends on another, as in funnels and curved ridges."""
 
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from probjax_ais.core.pytrees import select
 from probjax_ais.population import moments
 from probjax_ais.population.fusion import materialise
 from probjax_ais.references.pool import Pool
 
-# Beyond this many standard deviations of its driver, a scale stops changing.
+# Beyond this many standard deviations of its driver, a coordinate stops following.
 _REACH = 10.0
-# Between a driver and a log scale; weaker may be noise.
-_MIN_CORRELATION = 0.15
+# A weaker correlation with a driver may be the pool's noise.
+_MIN_SCALE_CORRELATION, _MIN_BEND_CORRELATION = 0.15, 0.5
 _NUM_STEPS = 4
 
 
 class Coupling(NamedTuple):
-    """Scales each coordinate about its centre by `exp(slope * standardised driver)`.
+    """With z the standardised driver of a coordinate, maps `centre + u` to
+    `centre + tilt * z + bend * z**2 + exp(slope * z) * u`.
 
-    No driver is itself scaled, so the map inverts in one pass. Fields have shape (d, 1),
-    apart from `drivers`, (d,).
+    No driver is itself driven, so the map inverts in one pass. Fields have shape (d, 1).
     """
 
     drivers: jax.Array
-    slopes: jax.Array
-    centres: jax.Array
     driver_means: jax.Array
     driver_scales: jax.Array
+    centres: jax.Array
+    slopes: jax.Array
+    tilts: jax.Array
+    bends: jax.Array
 
     @classmethod
     def identity(cls, size: int) -> "Coupling":
         """Return the coupling that changes nothing."""
         zeros = jnp.zeros((size, 1), float)
-        return cls(jnp.zeros(size, jnp.int32), zeros, zeros, zeros, zeros + 1)
+        return cls(zeros.astype(jnp.int32), zeros, zeros + 1, zeros, zeros, zeros, zeros)
 
     @property
     def is_active(self) -> jax.Array:
-        """Whether any coordinate is scaled."""
-        return jnp.any(self.slopes != 0)
+        """Whether any coordinate is driven."""
+        return jnp.any((self.slopes != 0) | (self.bends != 0))
 
     def apply(self, inner: jax.Array) -> jax.Array:
-        """Map (d, n) positions with fixed scales to those of the target."""
-        return self.centres + (inner - self.centres) * jnp.exp(self._log_scales(inner))
+        """Map (d, n) positions without the dependence to those of the target."""
+        shifted, logs = self._frame(inner)
+        return shifted + (inner - self.centres) * jnp.exp(logs)
 
     def undo(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Invert `apply`; also return the log of the factor (n,) by which volume shrinks."""
-        logs = materialise(self._log_scales(columns))
-        return self.centres + (columns - self.centres) * jnp.exp(-logs), logs.sum(axis=0)
+        shifted, logs = self._frame(columns)
+        return self.centres + (columns - shifted) * jnp.exp(-logs), logs.sum(axis=0)
 
     def straighten(self, pool: Pool) -> Pool:
         """Return the pool as it looks before `apply`."""
         inner, log_volume = self.undo(pool.columns)
-        _, pull_back = jax.vjp(lambda x: (self.apply(x), self._log_scales(x).sum()), inner)
+        _, pull_back = jax.vjp(lambda x: (self.apply(x), self._frame(x)[1].sum()), inner)
         (scores,) = pull_back((pool.scores, jnp.ones((), inner.dtype)))
         return Pool(inner, pool.logdensities + log_volume, scores)
 
-    def _log_scales(self, columns: jax.Array) -> jax.Array:
-        standard = (columns[self.drivers] - self.driver_means) / self.driver_scales
-        return self.slopes * jnp.clip(standard, -_REACH, _REACH)
+    def _frame(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return each coordinate's centre and log scale."""
+        z = (columns[self.drivers[:, 0]] - self.driver_means) / self.driver_scales
+        z = materialise(jnp.clip(z, -_REACH, _REACH))
+        return self.centres + z * (self.tilts + self.bends * z), self.slopes * z
 
 
 def fit_coupling(pool: Pool) -> Coupling:
-    """Give each coordinate the driver that best predicts its local scale.
-
-    A point's distance from the centre measures that scale, and so does the inverse of its
-    score. For a Gaussian, their geometric mean is exact.
-    """
-    size, count = pool.columns.shape
+    """Give each coordinate the driver that best predicts its local scale, or its curve."""
     ones = jnp.ones_like(pool.logdensities)
     means = moments.mean(pool.columns, ones)[:, None]
     scales = jnp.sqrt(moments.variances(pool.columns, ones, jnp.ones(())))[:, None]
-    points, scores = materialise((pool.columns - means) / scales), pool.scores * scales
-    has_scores = jnp.all(scores != 0, axis=1, keepdims=True)
-    index = jnp.arange(size)
-
-    def improve(_: int, carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        gaps = jnp.abs(points - carry[0]) + jnp.finfo(points.dtype).eps
-        logs = jnp.log(gaps * jnp.where(has_scores, 1 / jnp.abs(scores), gaps)) / 2
-        logs = materialise(logs - logs.mean(axis=1, keepdims=True))
-        slopes = jnp.where(index == index[:, None], 0, moments.product(logs, points.T) / count)
-        drivers = jnp.argmax(jnp.abs(slopes), axis=1).astype(jnp.int32)
-        slopes = slopes[index, drivers, None]
-        # The points in the neck of a funnel say most about its centre.
-        precisions = jax.nn.softmax(-2 * slopes * jnp.clip(points[drivers], -4, 4), axis=1)
-        centres = _intercepts(points, scores / precisions, precisions)
-        return centres, slopes, drivers, jnp.abs(slopes[:, 0]) / jnp.sqrt(jnp.mean(logs**2, axis=1))
-
-    first = jnp.zeros_like(means), jnp.zeros_like(means), jnp.zeros(size, jnp.int32), means[:, 0]
-    centres, slopes, drivers, strengths = jax.lax.fori_loop(0, _NUM_STEPS, improve, first)
+    points = materialise((pool.columns - means) / scales)
+    scaled, bent = _fit_scales(points, pool.scores * scales), _fit_bends(points)
+    gains, found = select(bent[0] > scaled[0], bent, scaled)
 
     # A coordinate either drives or is driven, whichever explains more.
-    gains = jnp.where(strengths > _MIN_CORRELATION, strengths**2, 0)
+    drivers = found.drivers[:, 0]
     is_driven = gains > jnp.zeros_like(gains).at[drivers].add(gains)
-    is_driven = (is_driven & ~is_driven[drivers])[:, None]
-    slopes, centres = (jnp.where(is_driven, x, 0) for x in (slopes, means + scales * centres))
-    return Coupling(drivers, slopes, centres, means[drivers], scales[drivers])
+    coupling = Coupling(
+        found.drivers,
+        means[drivers],
+        scales[drivers],
+        means + scales * found.centres,
+        found.slopes,
+        scales * found.tilts,
+        scales * found.bends,
+    )
+    return select(is_driven & ~is_driven[drivers], coupling, Coupling.identity(len(points)))
+
+
+def _fit_scales(points: jax.Array, scores: jax.Array) -> tuple[jax.Array, Coupling]:
+    """Return the share of variance that each coordinate's driver explains, and the coupling.
+
+    A point's distance from the centre measures the local scale, and so does the inverse of
+    its score. For a Gaussian, their geometric mean is exact.
+    """
+    has_scores = jnp.all(scores != 0, axis=1, keepdims=True)
+
+    def improve(_: int, fit: tuple[jax.Array, Coupling]) -> tuple[jax.Array, Coupling]:
+        gaps = jnp.abs(points - fit[1].centres) + jnp.finfo(points.dtype).eps
+        logs = jnp.log(gaps * jnp.where(has_scores, 1 / jnp.abs(scores), gaps)) / 2
+        logs = materialise(logs - _mean(logs))
+        drivers, slopes = _best_predictors(logs, points)
+        # The points in the neck of a funnel say most about its centre.
+        precisions = jax.nn.softmax(-2 * slopes * jnp.clip(points[drivers[:, 0]], -4, 4), axis=1)
+        centres = _intercepts(points, scores / precisions, precisions)
+        return slopes**2 / _mean(logs**2), fit[1]._replace(
+            drivers=drivers, centres=centres, slopes=slopes
+        )
+
+    blank = Coupling.identity(len(points))
+    shares, coupling = jax.lax.fori_loop(0, _NUM_STEPS, improve, (blank.slopes, blank))
+    return jnp.where(shares > _MIN_SCALE_CORRELATION**2, shares, 0), coupling
+
+
+def _fit_bends(points: jax.Array) -> tuple[jax.Array, Coupling]:
+    """Like `_fit_scales`, for a parabola in the driver."""
+    skews = _mean(points**3)
+    curves = materialise(points**2 - skews * points - 1)  # Uncorrelated with the points.
+    sizes = jnp.sqrt(_mean(curves**2))
+    drivers, correlations = _best_predictors(points, curves / sizes)
+    rows = drivers[:, 0]
+    bends, linear = correlations / sizes[rows], _mean(points * points[rows])
+    coupling = Coupling.identity(len(points))._replace(
+        drivers=drivers, tilts=linear - bends * skews[rows], bends=bends
+    )
+    shares = correlations**2 / (1 - linear**2)
+    return jnp.where(shares > _MIN_BEND_CORRELATION**2, shares, 0), coupling
+
+
+def _best_predictors(responses: jax.Array, predictors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """For each row, pick the other standardised row with the steepest slope; both are (d, 1)."""
+    size, count = responses.shape
+    slopes = jnp.where(
+        jnp.eye(size, dtype=bool), 0, moments.product(responses, predictors.T) / count
+    )
+    best = jnp.argmax(jnp.nan_to_num(jnp.abs(slopes)), axis=1, keepdims=True).astype(jnp.int32)
+    return best, jnp.take_along_axis(slopes, best, axis=1)
 
 
 def _intercepts(values: jax.Array, predictors: jax.Array, shares: jax.Array) -> jax.Array:
@@ -107,3 +150,7 @@ def _intercepts(values: jax.Array, predictors: jax.Array, shares: jax.Array) -> 
     centred = predictors - mean(predictors)
     correction = mean(predictors) * mean(centred * values) / mean(centred**2)
     return mean(values) - jnp.where(jnp.isfinite(correction), correction, 0)
+
+
+def _mean(rows: jax.Array) -> jax.Array:
+    return jnp.mean(rows, axis=1, keepdims=True)

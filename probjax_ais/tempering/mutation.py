@@ -1,14 +1,13 @@
 """Moving a population at one temperature."""
 
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from probjax_ais.core.packing import Packed
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.moves.batch import Columns, Evaluation, Rows
 from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.ensemble import Ensemble, KernelEnsemble, MetropolisEnsemble, Starts
-from probjax_ais.moves.sweep import Moved, in_halves, sweep
+from probjax_ais.moves.sweep import Moved, Patience, in_halves, sweep
 from probjax_ais.population import halves
 from probjax_ais.population.layout import Layout
 from probjax_ais.tempering.paths import Target
@@ -18,11 +17,11 @@ from probjax_ais.tempering.paths import Target
 class Mutation:
     """`num_moves` steps of a move from each particle, keeping the last state or all of them.
 
-    With `target_correlation`, `num_moves` is only a cap.
+    With `patience`, `num_moves` is only a cap.
     """
 
     move: Packed
-    target_correlation: ArrayLike | None
+    patience: Patience | None
     num_moves: int = static()
     keep_all: bool = static()
     batch_size: int | None = static()
@@ -64,9 +63,7 @@ class Mutation:
 
         def run(params: PyTree, starts: Starts) -> Moved:
             ensemble = self._ensemble(target, params, starts)
-            return sweep(
-                ensemble, starts.live, self.num_moves, self.keep_all, self.target_correlation
-            )
+            return sweep(ensemble, starts.live, self.num_moves, self.keep_all, self.patience)
 
         return in_halves(run, params, starts) if halves.differ(params) else run(params, starts)
 

@@ -16,6 +16,7 @@ from probjax_ais.moves.density import LogDensity
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.hamiltonian import hmc, mala
 from probjax_ais.moves.random_walk import random_walk
+from probjax_ais.moves.sweep import Patience
 from probjax_ais.population.resampling import Scheme, systematic
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.mutation import Mutation
@@ -170,7 +171,7 @@ def _mutation(
 ) -> Mutation:
     return Mutation(
         move=pack_move(move),
-        target_correlation=target_correlation,
+        patience=None if target_correlation is None else Patience(target_correlation, num_moves),
         num_moves=check_count("num_mcmc_steps", num_moves, minimum=0),
         keep_all=keep_all,
         batch_size=None if batch_size is None else check_count("batch_size", batch_size),
