@@ -4,7 +4,6 @@ import argparse
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from typing import Any
 
 import jax
 import numpy as np
@@ -20,10 +19,10 @@ HEADER = (
 )
 
 
-def report(name: str, model: Model, num_seeds: int, **options: Any) -> pa.Inference:
+def report(name: str, model: Model, num_seeds: int) -> pa.Inference:
     """Print one line of the table, and return the last result."""
     functions = model.logprior, model.loglikelihood, model.sample_one
-    infer = partial(pa.infer, throw=False, **options)
+    infer = partial(pa.infer, support=model.support, throw=False)
     rows = []
     for seed in range(num_seeds):
         elapsed, result = seconds(infer, jax.random.key(seed), *functions)

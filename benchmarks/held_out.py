@@ -10,6 +10,7 @@ import numpy as np
 from jax.scipy.stats import norm
 from scipy import integrate, special, stats
 
+import probjax_ais as pa
 from benchmarks import calibration
 from benchmarks.models import Model, with_normal_prior
 
@@ -161,6 +162,9 @@ TARGETS = {
         serial_numbers,
     )
 }
+TARGETS["serial numbers, declared"] = lambda: serial_numbers()._replace(
+    support=pa.support.log_scaled(1, np.inf)
+)
 
 if __name__ == "__main__":
     calibration.main(TARGETS)

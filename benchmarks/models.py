@@ -25,6 +25,7 @@ class Model(NamedTuple):
     sample_prior: Callable[[jax.Array, int], Any]
     step_size: float
     log_evidence: float | None = None
+    support: Any = None
 
     def sample_one(self, key: jax.Array) -> Any:
         """Draw one particle, as `infer` wants."""

@@ -84,7 +84,7 @@ def main() -> None:
         results = {}
         for count in range(3):
             results[f"{count} planets"] = calibration.report(
-                f"{count} planets, {name}", model(count), seeds, support=support
+                f"{count} planets, {name}", model(count)._replace(support=support), seeds
             )
         print(pa.compare(results))
 

@@ -72,13 +72,20 @@ def learn_schedule(
 
 
 def _halt(progress: Progress, failed: Survey) -> Progress:
-    """Stop; or, if the survey only lacked budget, give the rest to the route that there is."""
+    """Stop, unless the route that there is may still serve.
+
+    It gets the rest of a budget that was too short for the survey, and a larger trial if the
+    survey could not move draws of a reference.
+    """
     is_short = failed.status == Status.STEP_CAP
+    retries = (failed.status == Status.STUCK) & (progress.phase == Phase.REFINE)
     health = progress.tally.health._replace(offender=failed.population.ledger.offender)
+    phase = jnp.select([is_short, retries], [Phase.FINAL, Phase.TRIAL], Phase.DONE)
+    growth = jnp.where(retries, 4, 1)
     return progress._replace(
-        phase=jnp.where(is_short, Phase.FINAL, Phase.DONE).astype(jnp.int32),
-        num_batches=jnp.where(is_short, 2**30, progress.num_batches),
-        status=jnp.where(is_short, jnp.int32(Status.OK), failed.status),
+        phase=phase.astype(jnp.int32),
+        num_batches=jnp.where(is_short, 2**30, growth * progress.num_batches).astype(jnp.int32),
+        status=jnp.where(is_short | retries, jnp.int32(Status.OK), failed.status),
         tally=progress.tally._replace(health=health),
     )
 

@@ -161,4 +161,5 @@ class Progress(NamedTuple):
                 Status.PRECISION_LOST: health.is_imprecise,
             }
         )
-        return or_else(or_else(self.status, health.status), or_else(flaw, self.doubt(goal)))
+        doubt = jnp.where(moments.is_informative, self.doubt(goal), Status.OK)
+        return or_else(or_else(self.status, health.status), or_else(doubt, flaw))

@@ -83,7 +83,7 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
         (lacks_starts & ~is_barren, stop._replace(phase=Phase.PROBE, num_batches=4 * size)),
         (goes_on_to_fit, _Order(*fit, 0, 2)),
         (needs_pilot & ~is_barren, stop._replace(phase=pilot)),
-        (is_doubted & (progress.findings.effort >= _MAX_EFFORT), stop),
+        (is_doubted & ((findings.effort >= _MAX_EFFORT) | (left < progress.spent)), stop),
         (is_doubted, _Order(Phase.PROBE, Origin.PRIOR, 0, 1)),
         (tries_plain, trial._replace(num_steps=0, num_batches=spent_here / problem.num_particles)),
         (
