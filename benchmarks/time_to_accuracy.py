@@ -1,7 +1,9 @@
 """Seconds to a given error in log Z: `infer` on its defaults against the best-tuned BlackJAX."""
 
 import argparse
+import warnings
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -56,9 +58,9 @@ def race(name: str, model: Model, num_seeds: int) -> tuple[float, float]:
     _, setting, program, their_compiling = min(trials, key=lambda trial: trial[0])
 
     jax.clear_caches()
-    our_compiling = seconds(
-        lambda: pa.infer(jax.random.key(0), *functions, max_evaluations=1056, throw=False)
-    )[0]
+    with warnings.catch_warnings(action="ignore"):  # The least budget leaves only compiling.
+        cold = partial(pa.infer, max_evaluations=1056, throw=False)
+        our_compiling = seconds(cold, jax.random.key(0), *functions)[0]
     us, them = score([ours, lambda seed: program(jax.random.key(seed))], model, wanted, num_seeds)
     print(
         f"| {name} | {num_seeds} | {them.charged / us.charged:,.1f} "

@@ -17,8 +17,8 @@ from probjax_ais.moves.density import scalar
 from probjax_ais.population.particles import take
 from probjax_ais.references.pool import Pool
 
-# Of the tolerance. It adds a ninth to the variance.
-_ERROR_SHARE = 1 / 3
+# Of the tolerance. That is a quarter of the variance.
+_ERROR_SHARE = 1 / 2
 # These are evaluations of the prior alone, so a tight budget for the likelihood does not bind.
 _MIN_BUDGET = 1e7
 

@@ -112,16 +112,22 @@ def measure(
         outcome = when(num_steps == 0, lambda _: _weigh(move_key, problem, route, draws), outcome)
         frozen = route._replace(num_steps=num_steps)
         outcome = when(num_steps > 0, lambda _: _anneal(move_key, problem, frozen, draws), outcome)
-        return index + 1, _add(pick_key, tally, *outcome, num_steps > 0)
+        return index + 1, _add(pick_key, problem, tally, *outcome, num_steps > 0)
 
     first = jnp.int32(0), Tally.empty(problem, num_draws)
     return jax.lax.while_loop(is_open, add_batch, first)[1]
 
 
-def _add(key: jax.Array, tally: Tally, ends: Ends, health: Health, annealed: jax.Array) -> Tally:
+def _add(
+    key: jax.Array, problem: Problem, tally: Tally, ends: Ends, health: Health, annealed: jax.Array
+) -> Tally:
     moments, share = tally.moments.add(ends.log_weights)
     new_draws = ends.particles, ends.loglikelihoods
-    draws = update_draws(key, tally.draws, new_draws, ends.log_weights, share)
+    draws = when(
+        problem.has_likelihood,
+        lambda old: update_draws(key, old, new_draws, ends.log_weights, share),
+        tally.draws,
+    )
     live = weights.is_live(ends.log_weights)
     replaces = live & (~annealed | (ends.loglikelihoods > tally.kept.loglikelihoods))
     kept = population.where(replaces, ends._replace(pool=None), tally.kept._replace(pool=None))
