@@ -110,6 +110,10 @@ CASES = {
         double_wells,
         3 * quadrature(lambda x: np.exp(-(x**4) + 6 * x**2 + x / 2) * stats.norm.pdf(x)),
     ),
+    "parabola": Case(
+        lambda x: norm.logpdf(x[1] - x[0] ** 2, -1, 0.02),
+        quadrature(lambda a: stats.norm.pdf(a) * stats.norm.pdf(a**2 - 1, 0, np.hypot(1, 0.02))),
+    ),
     "heavy tails": Case(
         lambda x: sharp(x[1:]),
         2 * SHARP_ONE,
@@ -212,6 +216,7 @@ def test_new_data_and_numbers_do_not_recompile():
     infer("G")
     before = next(traces)
     infer("sharp", 1, tolerance=1, max_evaluations=10**6, on_nan="reject")
+    assert_right(infer("sharp", max_evaluations=np.inf), "sharp")
     assert next(traces) == before + 1
 
 
@@ -299,6 +304,23 @@ def test_replay_is_unbiased_and_has_no_pilot(name):
     assert_estimates(ratios, 1.0, 0.003)
     if plan.num_steps == 0:
         assert results[0].num_evaluations == plan.num_runs + 32
+
+
+def test_replay_that_fails_a_check_still_corrects_for_the_mass():
+    plan = infer("no constant").plan
+    mixture = plan.prior_mass.route.source.fitted.mixture
+    # A reference far too narrow for the prior gives its mass heavy tails.
+    parts = mixture.parts._replace(
+        root=mixture.parts.root / 2,
+        inverse_root=mixture.parts.inverse_root * 2,
+        log_peak=mixture.parts.log_peak + np.log(8, dtype=np.float32),
+    )
+    spoiled = jax.tree.map(
+        lambda x: parts if x is mixture.parts else x, plan, is_leaf=lambda x: x is mixture.parts
+    )
+    results = [infer("no constant", seed, plan=spoiled, throw=False) for seed in range(20)]
+    failed = [r.unchecked_log_evidence for r in results if r.status == pa.Status.HEAVY_TAILS]
+    assert len(failed) > 10 and abs(np.median(failed) - SHARP) < 1
 
 
 def test_plan_of_another_model_is_refused():

@@ -10,6 +10,7 @@ from scipy import special, stats
 
 import probjax_ais as pa
 from probjax_ais.inference.memory import safe_batch_size
+from probjax_ais.inference.tally import Moments
 from tests.helpers import KEY, assert_estimates, normal_prior, normals, observe_two, walk
 
 SUPPORT = {
@@ -96,9 +97,11 @@ def test_users_move_anneals_from_the_prior_with_discrete_particles():
     assert abs(result.particles.mean() - special.expit(3)) < 0.01
 
 
-def test_own_reference_finds_a_mode_that_the_prior_never_reaches():
-    def loglikelihood(x):
-        return jnp.logaddexp(0.0, norm.logpdf(x, 7.0, 0.01) - norm.logpdf(x))
+def test_own_reference_finds_what_the_prior_never_reaches():
+    def loglikelihood(floor, x):
+        return jnp.logaddexp(
+            floor, jnp.where(x > 6, norm.logpdf(x, 7.0, 0.01) - norm.logpdf(x), -jnp.inf)
+        )
 
     def logdensity(x):  # It lacks its constant.
         return jnp.logaddexp(norm.logpdf(x, 7.0, 0.012), norm.logpdf(x)) + 5
@@ -110,9 +113,11 @@ def test_own_reference_finds_a_mode_that_the_prior_never_reaches():
     adaptor = pa.acceptance_rate_adaptor(0.4)
     move = pa.custom_move(walk, params={"step_size": 1.0}, adaptor=adaptor, any_path=True)
     options = {"reference": pa.Reference(logdensity, draw), "move": move}
-    result = pa.infer(KEY, normal_prior, loglikelihood, jax.random.normal, **options)
-    assert abs(result.log_evidence - np.log(2)) < 4 * result.log_evidence_stderr < 0.2
-    assert abs((result.particles > 6).mean() - 0.5) < 0.1
+    for floor, evidence in [(0.0, 2), (-np.inf, 1)]:
+        model = normal_prior, Partial(loglikelihood, floor), jax.random.normal
+        result = pa.infer(KEY, *model, **options)
+        assert abs(result.log_evidence - np.log(evidence)) < 4 * result.log_evidence_stderr < 0.2
+        assert abs((result.particles > 6).mean() - 1 / evidence) < 0.1
 
 
 def test_batch_size_follows_the_largest_array():
@@ -154,6 +159,13 @@ def test_edges_of_a_support_are_inside_and_beyond_them_is_not():
     for support in (pa.support.interval(0, 2), pa.support.log_scaled(0, 2)):
         free = jax.jit(support.release)(np.float32([0, 2, -1, 3]))
         assert list(np.isfinite(free)) == [True, True, False, False]
+        assert list(jax.jit(support.is_on_edge)(np.float32([0, 2, 1e-9]))) == [True, True, False]
+
+
+def test_count_of_runs_does_not_drift():
+    many = Moments.empty()._replace(num_batches=jnp.int32(10**6), num_runs=jnp.float32(1e8))
+    more = jax.lax.fori_loop(0, 1000, lambda _, sums: sums.add(jnp.zeros(100))[0], many)
+    assert more.num_runs == 1e8 + 1e5
 
 
 def draw_dict(key):

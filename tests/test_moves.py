@@ -189,3 +189,38 @@ def test_other_paths_have_no_likelihood():
 def test_malformed_custom_move(move, message):
     with pytest.raises(TypeError, match=message):
         sample(pa.smc(lambda k: 0.0, lambda k: 0.0, move=move), lambda key: jnp.arange(4), [1.0])
+
+
+def test_pcn_keeps_its_target_and_moves(precision):
+    params = {"step_size": 0.8, "inverse_mass_matrix": METRICS["dense"], "mean": np.array([2, 0.5])}
+    moved = move_skewed(pa.pcn(degrees_of_freedom=3), **params)
+    assert fit_to_skewed(moved) > 1e-3
+    assert np.corrcoef(moved[:, 0], draw_skewed(50_000)[:, 0])[0, 1] < 0.3
+
+
+def test_pcn_draws_its_own_t_law_at_a_full_step():
+    chain = pa.pcn(degrees_of_freedom=1)(lambda x: jax.scipy.stats.cauchy.logpdf(x, 3, 2))
+    state = chain.init(KEY, 0.0)
+    params = chain.init_params(state, step_size=1.0, mean=3.0, inverse_mass_matrix=4.0)
+    trace = pa.run(KEY, chain, state, params, 20_000, collect=("position", "acceptance_rate")).trace
+    assert np.quantile(trace["acceptance_rate"], 0.01) > 0.999
+    assert stats.kstest(trace["position"], stats.cauchy(3, 2).cdf).pvalue > 1e-3
+
+
+def test_pcn_is_tuned_without_bias_far_from_the_origin():
+    model = lambda x: normal_prior(x - 1000), lambda x: observe_two(x - 1000)
+    kernel = pa.smc(*model, move=pa.pcn(), target_ess=0.7)
+    results = replicate(kernel, lambda key: 1000 + jax.random.normal(key, (1024, 16)), runs=16)
+    assert_evidence(results, 16 * G_LOG_Z, max_stderr=0.04)
+    assert np.all(results.params.step_size <= 1)
+
+
+def test_number_of_moves_adapts_to_how_slowly_they_mix():
+    kernel = pa.smc(normal_prior, lambda x: 0.0, move=pa.mala(), target_correlation=0.3)
+    draws = normals(8192, 2)(KEY)
+    for step_size in (0.25, 0.5, 0.02):
+        options = {"params": {"step_size": step_size}, "collect": ("num_moves",), "throw": False}
+        result = sample(kernel, lambda key: draws, [1.0], **options)
+        # Each move keeps a share 1 - step_size**2 / 2 of the position.
+        expected = min(np.log(0.3) / np.log(1 - step_size**2 / 2), 100)
+        assert result.trace["num_moves"][0] == pytest.approx(expected, rel=0.1, abs=1)

@@ -1,5 +1,7 @@
 """The sampler's options, alone and together."""
 
+import functools
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -267,3 +269,22 @@ def test_default_params_suit_any_scale_without_an_adaptor(scale, schedule):
     results = replicate(kernel, lambda key: scale * normals(4096, 3)(key), schedule)
     assert_evidence(results, 3 * G_LOG_Z)
     assert_estimates(means(results, lambda x: (x / scale - 1) ** 2), 0.5, 0.005)
+
+
+def test_waste_free_error_bar_is_calibrated_unless_chains_are_short():
+    kernel = pa.smc(normal_prior, observe_two, move=pa.random_walk(), waste_free=256)
+
+    @jax.jit
+    @functools.partial(jax.vmap, in_axes=(0, None))
+    def estimate(key, step_size):
+        result = sample(
+            kernel, normals(4096, 3), linear(5), key=key, params={"step_size": step_size}
+        )
+        return result.log_evidence, result.log_evidence_stderr, result.state.effective_chain_length
+
+    keys = jax.random.split(KEY, 200)
+    estimates, stderrs, lengths = estimate(keys, 1.0)
+    assert lengths.min() > 8
+    assert 0.85 < np.std(estimates) / np.sqrt(np.mean(stderrs**2)) < 1.2
+    estimates, stderrs, lengths = estimate(keys, 0.1)
+    assert np.isfinite(estimates).all() and np.isnan(stderrs).all() and lengths.max() < 8

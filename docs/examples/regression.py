@@ -20,28 +20,18 @@ def loglikelihood(design, weights):
     return norm.logpdf(outputs, design @ weights, NOISE).sum()
 
 
-@jax.jit
-def fit(keys, design):
-    """Make one independent run for each key."""
-    kernel = pa.smc(logprior, Partial(loglikelihood, design), move=pa.hmc(4), target_ess=0.7)
-
-    def one_run(key):
-        draw_key, run_key = jax.random.split(key)
-        state = kernel.init(run_key, jax.random.normal(draw_key, (2048, design.shape[1])))
-        params, adaptor = kernel.init_params(state), kernel.default_adaptation()
-        return pa.run(run_key, kernel, state, params, 100, adaptor=adaptor)
-
-    return jax.vmap(one_run)(keys)
+def sample_prior(key):
+    return jax.random.normal(key, (3,))
 
 
+results = {}
 for name, degree in [("line", 1), ("parabola", 2)]:
-    design = jnp.vander(inputs, degree + 1, increasing=True)
-    results = fit(jax.random.split(jax.random.key(degree), 16), design)
-    evidence = pa.summarize_replicates(results.log_evidence, log=True)
+    # The line ignores its third weight. With one shape of data, both share a compiled program.
+    design = jnp.vander(inputs, 3, increasing=True) * (jnp.arange(3) <= degree)
+    model = logprior, Partial(loglikelihood, design), sample_prior
+    results[name] = pa.infer(jax.random.key(degree), *model, tolerance=0.01)
     covariance = design @ design.T + NOISE**2 * jnp.eye(len(inputs))
     exact = multivariate_normal.logpdf(outputs, jnp.zeros_like(outputs), covariance)
-    print(
-        f"{name}: log Z = {evidence.mean:.3f} +- {evidence.standard_error:.3f}, exact {exact:.3f}"
-    )
-    for power, draws in enumerate(results.state.particles.reshape(-1, degree + 1).T):
-        print(f"  weight of x^{power}: {draws.mean():+.2f} +- {draws.std():.2f}")
+    print(f"The {name}, whose exact log Z is {exact:.4f}:\n{results[name].summary()}\n")
+
+print(pa.compare(results))

@@ -101,13 +101,13 @@ _MESSAGES = {
         "reparametrise, or pass a better move or reference."
     ),
     Status.ROUTES_DISAGREE: (
-        "Annealing from the prior found far more evidence than the final route did, which "
+        "An earlier round found far more evidence than the last one did, which "
         "must have missed a mode. Raise max_evaluations or num_particles, or pass a reference."
     ),
     Status.UNEXPLORED: (
         "Too few independent runs from the prior reached the posterior that was found, so "
-        "other modes may have been missed. Raise max_evaluations, narrow the prior, or pass a "
-        "reference that covers every mode."
+        "other modes may have been missed. Raise max_evaluations, declare the support, or pass "
+        "a reference that covers every mode."
     ),
 }
 BLAMES_A_PARTICLE = (Status.INVALID_DENSITY, Status.OUTSIDE_SUPPORT, Status.INVALID_MOVE)

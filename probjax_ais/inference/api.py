@@ -68,14 +68,11 @@ def infer(
         on_nan: Whether a NaN likelihood at a draw is a failure or counts as zero.
         throw: Whether to raise on failure. Under a trace, check `result.status` instead.
 
+    Returns:
+        An `Inference`. The README has a whole example.
+
     Raises:
         InferenceError: If the status is not OK. It holds the partial result.
-
-    Example:
-        >>> from jax.scipy.stats import norm
-        >>> result = infer(jax.random.key(0), norm.logpdf, lambda x: norm.logpdf(2.0, x), jax.random.normal)
-        >>> bool(abs(result.log_evidence + 2.26551) < 4 * result.log_evidence_stderr < 0.2)
-        True
     """
     check_key(key)
     check_values(

@@ -67,25 +67,32 @@ def learn_schedule(
         findings=findings,
         last_cost=jnp.full((), jnp.inf, float),
     )
-    progress = select(found.status == Status.OK, surveyed, _halt(progress, found))
+    progress = select(found.status == Status.OK, surveyed, _halt(problem, progress, found))
     return progress._replace(spent=progress.spent + found.num_evaluations)
 
 
-def _halt(progress: Progress, failed: Survey) -> Progress:
-    """Stop, unless the route that there is may still serve.
-
-    It gets the rest of a budget that was too short for the survey, and a larger trial if the
-    survey could not move draws of a reference.
-    """
-    is_short = failed.status == Status.STEP_CAP
-    retries = (failed.status == Status.STUCK) & (progress.phase == Phase.REFINE)
+def _halt(problem: Problem, progress: Progress, failed: Survey) -> Progress:
+    """Stop after a failed survey, unless some route may still serve."""
+    is_short, route = failed.status == Status.STEP_CAP, progress.route
+    is_lost = (failed.status == Status.STUCK) | (failed.status == Status.ZERO_WEIGHTS)
+    retries = is_lost & (progress.phase == Phase.REFINE)
+    turns_to_own = (
+        (is_lost | is_short) & (progress.phase == Phase.EXPLORE) & (problem.own is not None)
+    )
+    cases = [turns_to_own, is_short, retries]
+    phase = jnp.select(cases, [Phase.PROBE, Phase.FINAL, Phase.TRIAL], Phase.DONE)
+    num_batches = jnp.select(cases, [2, 2**30, 4 * progress.num_batches], progress.num_batches)
+    origin = jnp.where(turns_to_own, jnp.int32(Origin.OWN), route.source.origin)
     health = progress.tally.health._replace(offender=failed.population.ledger.offender)
-    phase = jnp.select([is_short, retries], [Phase.FINAL, Phase.TRIAL], Phase.DONE)
-    growth = jnp.where(retries, 4, 1)
+    findings = progress.findings._replace(
+        first_misfit=jnp.full((), -jnp.inf, float), refinements_left=jnp.int32(0)
+    )
     return progress._replace(
+        findings=findings,
         phase=phase.astype(jnp.int32),
-        num_batches=jnp.where(is_short, 2**30, growth * progress.num_batches).astype(jnp.int32),
-        status=jnp.where(is_short | retries, jnp.int32(Status.OK), failed.status),
+        route=route._replace(source=route.source._replace(origin=origin)),
+        num_batches=num_batches.astype(jnp.int32),
+        status=jnp.where(phase == Phase.DONE, failed.status, jnp.int32(Status.OK)),
         tally=progress.tally._replace(health=health),
     )
 

@@ -37,10 +37,15 @@ class Mass(NamedTuple):
         sums, is_fitted = progress.tally.moments, progress.route.source.origin == Origin.FITTED
         status = or_else(progress.verdict(goal), first_failure({Status.HEAVY_TAILS: ~is_fitted}))
         was_measured = sums.num_runs > 0
-        is_known = was_measured & (status == Status.OK)
+        is_known = is_fitted & (sums.total > 0)
         log, stderr = (jnp.where(is_known, x, 0) for x in (sums.log_mean, sums.stderr))
         batches = jnp.where(is_known, progress.num_batches, 0)
         return cls(log, stderr, jnp.where(was_measured, status, 0), Round(progress.route, batches))
+
+    def rounded(self, within: jax.Array) -> "Mass":
+        """Take the mass for exactly 1 if its log is surely this near 0."""
+        is_one = jnp.abs(self.log) + 2 * self.stderr < within
+        return self._replace(log=self.log * ~is_one, stderr=self.stderr * ~is_one)
 
 
 def goal_for_mass(goal: Goal) -> Goal:

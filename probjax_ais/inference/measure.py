@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from probjax_ais.core.lanes import when
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select
 from probjax_ais.core.run import run
-from probjax_ais.core.status import Status, or_else
+from probjax_ais.core.status import Status
 from probjax_ais.inference.bridge import Source
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.schedule import Schedule
@@ -149,9 +149,8 @@ def _anneal(key: jax.Array, problem: Problem, route: Route, draws: PyTree) -> tu
     sampler = problem.sampler(ais, route.source)
     state = problem.screen(sampler.refresh(sampler.init(key, draws)), route.source)
     kernel = _Scheduled(sampler, route.schedule, route.num_steps)
-    return _read(
-        problem, sampler, run(key, kernel, (jnp.int32(0), state), None, _MAX_STEPS).state[1]
-    )
+    _, state = run(key, kernel, (jnp.int32(0), state), None, _MAX_STEPS).state
+    return _read(problem, sampler, state)
 
 
 def _read(problem: Problem, sampler: Sampler, state: SamplerState) -> tuple[Ends, Health]:
@@ -161,9 +160,7 @@ def _read(problem: Problem, sampler: Sampler, state: SamplerState) -> tuple[Ends
         state.particles, log_weights, state.cache.evaluation.values[-1], problem.pool_of(state)
     )
     # A batch with no weight is an estimate like any other.
-    status = or_else(
-        jnp.where(state.status == Status.ZERO_WEIGHTS, Status.OK, state.status), Status.OK
-    )
+    status = jnp.where(state.status == Status.ZERO_WEIGHTS, jnp.int32(Status.OK), state.status)
     is_imprecise = sampler.finalize(state).status == Status.PRECISION_LOST
     return ends, Health(status, state.ledger.offender, state.nan_share, is_imprecise)
 

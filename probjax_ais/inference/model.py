@@ -128,8 +128,8 @@ def supports_of_leaves(support: Any, particle: PyTree, where: str = "") -> list[
 
 
 def _check_fits(support: Support, leaf: Any, where: str) -> None:
-    if not is_real(leaf):
-        raise TypeError(f"support{where} needs floating-point values, but they are {leaf.dtype}.")
+    if not is_real(leaf) or leaf.dtype.itemsize < 4:
+        raise TypeError(f"support{where} needs float32 or float64, but they are {leaf.dtype}.")
     for shape in map(np.shape, (support.low, support.high)):
         pairs = zip(shape[::-1], leaf.shape[::-1], strict=False)
         if len(shape) > leaf.ndim or any(ours not in (1, theirs) for ours, theirs in pairs):

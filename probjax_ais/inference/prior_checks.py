@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from probjax_ais.adaptation.metric import rough_variances
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.inference.model import Law, wrap
-from probjax_ais.moves.batch import Evaluation, Rows
-from probjax_ais.moves.density import PlainDensity, scalar
+from probjax_ais.moves.batch import Columns, Rows
+from probjax_ais.moves.density import Density, PlainDensity, scalar
 from probjax_ais.moves.ensemble import MetropolisEnsemble, Starts
 from probjax_ais.moves.params import MoveParams
 from probjax_ais.moves.random_walk import random_walk
@@ -64,8 +64,10 @@ def has_reverse_mode(function: Callable[[PyTree], jax.Array], position: PyTree) 
     return True
 
 
-def has_usable_gradient(evaluation: Evaluation) -> jax.Array:
-    """Whether the gradient is finite at most of the points where the density is."""
+def has_usable_gradient(density: Density, draws: PyTree, batch_size: int | None) -> jax.Array:
+    """Whether the gradient is finite at most of the draws where the density is."""
+    layout = Layout.of(draws)
+    evaluation = density.evaluate(Columns(layout.to_columns(draws), layout, True, batch_size))
     live = jnp.isfinite(sum(evaluation.values))
     is_finite = jnp.isfinite(sum(evaluation.gradients)).all(axis=0)
     return 2 * jnp.sum(live & is_finite) >= jnp.sum(live)

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from probjax_ais.core.lanes import when
 from probjax_ais.core.pytrees import select
@@ -24,11 +25,12 @@ from probjax_ais.inference.survey import first_params
 
 # At this tolerance or below, the weights are worth at least `num_draws` equal ones.
 _TOLERANCE_FOR_ALL_DRAWS = 0.05
+_NO_LIMIT = 1e30
 
 
 @jax.jit
 def conduct(
-    key: jax.Array, request: Request, tolerance: float, budget: float, plan: Plan | None
+    key: jax.Array, request: Request, tolerance: ArrayLike, budget: ArrayLike, plan: Plan | None
 ) -> Inference:
     """Learn a plan and carry it out, or replay the one that is given."""
     setup_key, own_key, key = jax.random.split(key, 3)
@@ -41,6 +43,7 @@ def conduct(
     if plan is not None:
         _check_plan(plan, first, problem)
     share = jnp.minimum(_TOLERANCE_FOR_ALL_DRAWS / tolerance, 1) ** 2
+    budget = jnp.minimum(budget, _NO_LIMIT) if plan is None else _NO_LIMIT
     numbers = tolerance, share * request.num_draws, budget, jnp.zeros(len(Origin))
     goal = Goal(*(jnp.asarray(x, float) for x in numbers))
 
@@ -48,16 +51,15 @@ def conduct(
     if setup.own is not None:
         status = or_else(status, setup.own.status)
         own_mass = _measure_own(own_key, setup, _unless(status, first), goal, plan)
-        status = or_else(status, own_mass.status)
+        if plan is None:
+            status = or_else(status, own_mass.status)
     first = _unless(status, first._replace(spent=spent))
     if problem.allows_references:
         last, prior_mass = _solve_with_mass(key, setup, first, goal, own_mass, plan)
     else:
-        last, prior_mass = (
-            _play(key, problem, goal, _at(first, plan.posterior if plan else None), plan),
-            None,
-        )
-    return _conclude(setup, last, goal, prior_mass, own_mass)
+        first = first if plan is None else _at(first, plan.posterior)
+        last, prior_mass = _play(key, problem, goal, first, plan), None
+    return _conclude(setup, last, goal, prior_mass, own_mass, is_replay=plan is not None)
 
 
 def _unless(status: jax.Array, progress: Progress) -> Progress:
@@ -66,7 +68,8 @@ def _unless(status: jax.Array, progress: Progress) -> Progress:
 
 
 def _at(progress: Progress, frozen: Round | None) -> Progress:
-    return progress if frozen is None else progress._replace(**frozen._asdict())
+    assert frozen is not None
+    return progress._replace(**frozen._asdict())
 
 
 def _play(
@@ -86,15 +89,13 @@ def _measure_own(
     key: jax.Array, setup: Setup, first: Progress, goal: Goal, plan: Plan | None
 ) -> Mass:
     assert setup.own is not None
-    problem, goal = (
-        masses.of_own_reference(setup.problem, setup.own.draws),
-        masses.goal_for_mass(goal),
-    )
+    problem = masses.of_own_reference(setup.problem, setup.own.draws)
+    goal = masses.goal_for_mass(goal)
     if plan is None:
         first = _unless(first.status, masses.begin_with_draws(problem, setup.own.draws, first))
-    return Mass.of(
-        _play(key, problem, goal, _at(first, plan.reference_mass if plan else None), plan), goal
-    )
+    else:
+        first = _at(first, plan.reference_mass)
+    return Mass.of(_play(key, problem, goal, first, plan), goal)
 
 
 def _solve_with_mass(
@@ -122,13 +123,10 @@ def _solve_with_mass(
         return waiting, _play(jax.random.fold_in(key, job), task, aim, current, plan, job == 0)
 
     if plan is None:
-        mass, last = jax.lax.fori_loop(
-            0, 3, work, (first, first._replace(phase=jnp.int32(Phase.DONE)))
-        )
+        first_job, pair = 0, (first, first._replace(phase=jnp.int32(Phase.DONE)))
     else:
-        mass, last = jax.lax.fori_loop(
-            1, 3, work, (_at(first, plan.prior_mass), _at(first, plan.posterior))
-        )
+        first_job, pair = 1, (_at(first, plan.prior_mass), _at(first, plan.posterior))
+    mass, last = jax.lax.fori_loop(first_job, 3, work, pair)
     return last, Mass.of(mass, mass_goal)
 
 
@@ -147,23 +145,20 @@ def _given_masses(goal: Goal, prior: Mass | None, own: Mass | None) -> Goal:
 
 
 def _conclude(
-    setup: Setup, last: Progress, goal: Goal, prior: Mass | None, own: Mass | None
+    setup: Setup, last: Progress, goal: Goal, prior: Mass | None, own: Mass | None, is_replay: bool
 ) -> Inference:
     problem, tally, origin = setup.problem, last.tally, last.route.source.origin
     sums = tally.moments
     status = last.verdict(_given_masses(goal, prior, own))
     variance = sums.stderr**2
     if own is not None:
+        status = or_else(status, own.status)
         variance += jnp.where(origin == Origin.OWN, own.stderr**2, 0)
     if prior is not None:
-        status = or_else(status, jnp.where(origin == Origin.PRIOR, Status.OK, prior.status))
-        # A mass this near 1 could not move the estimate out of its error bar.
-        is_one = jnp.abs(prior.log) + 2 * prior.stderr < jnp.minimum(
-            jnp.sqrt(variance), goal.tolerance / 2
-        )
-        prior = prior._replace(
-            log=jnp.where(is_one, 0, prior.log), stderr=jnp.where(is_one, 0, prior.stderr)
-        )
+        needs_mass = (origin != Origin.PRIOR) | (own is not None)
+        status = or_else(status, jnp.where(needs_mass, prior.status, Status.OK))
+        if not is_replay:  # Many replays would show even so small a bias.
+            prior = prior.rounded(within=jnp.minimum(jnp.sqrt(variance), goal.tolerance / 2))
         variance += jnp.where(origin == Origin.PRIOR, 0, prior.stderr**2)
     log_evidence = last.log_evidence(_given_masses(goal, prior, own))
     rounding = jnp.finfo(log_evidence.dtype).eps * log_evidence

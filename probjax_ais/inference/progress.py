@@ -108,7 +108,10 @@ class Progress(NamedTuple):
         findings = Findings(
             effort=zero,
             prior_length=infinity,
-            arrivals=tally.kept.loglikelihoods,
+            # Users bring a reference to reach what the prior cannot.
+            arrivals=jnp.full(
+                problem.num_particles, -infinity if problem.own is None else infinity
+            ),
             log_floor=-infinity,
             pool=pool,
             pool_log_evidence=-infinity,
@@ -141,7 +144,12 @@ class Progress(NamedTuple):
         """Return a status for what other rounds say against the last one's estimate."""
         findings, loglikelihoods = self.findings, self.tally.draws[1]
         typical = jnp.mean(loglikelihoods) - 2 * jnp.std(loglikelihoods) - 1
-        is_fitted = (self.route.source.origin == Origin.FITTED) & (findings.effort > 0)
+        # There are no likelihoods while a mass is measured.
+        is_fitted = (
+            (self.route.source.origin == Origin.FITTED)
+            & (findings.effort > 0)
+            & ~jnp.isnan(typical)
+        )
         highest = self.log_evidence(goal) + 4 * self.tally.moments.stderr
         return first_failure(
             {

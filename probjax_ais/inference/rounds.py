@@ -15,7 +15,6 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.progress import Goal, Phase, Progress
 from probjax_ais.inference.strategy import decide
 
-_MAX_ROUNDS = 200
 # Of the budget that is left, for a survey and the runs that first try its schedule.
 _SHARE_OF_PILOT = 0.8
 
@@ -30,7 +29,7 @@ def solve(
 
     def is_open(progress: Progress) -> jax.Array:
         is_paused = pauses & (progress.phase == Phase.EXPLORE)
-        return (progress.phase != Phase.DONE) & ~is_paused & (progress.num_rounds < _MAX_ROUNDS)
+        return (progress.phase != Phase.DONE) & ~is_paused
 
     def play(progress: Progress) -> Progress:
         keys = jax.random.split(jax.random.fold_in(key, progress.num_rounds), 3)
@@ -63,7 +62,7 @@ def send(key: jax.Array, problem: Problem, goal: Goal, progress: Progress) -> Pr
     count = jnp.minimum(progress.num_batches, (goal.budget - progress.spent) // cost)
     count = jnp.where(is_over, 0, count).astype(jnp.int32)
     tally = measure(key, problem, route, count, len(progress.tally.draws[1]))
-    spent = progress.spent + cost * tally.moments.num_runs / problem.num_particles
+    spent = progress.spent + cost * tally.moments.num_batches
     tally, count = select(is_over, (progress.tally, progress.num_batches), (tally, count))
     from_prior = route.source.origin == Origin.PRIOR
     nan_share = jnp.where(from_prior, tally.health.nan_share, progress.nan_share)

@@ -1,5 +1,6 @@
 """From a user's arguments to a `Problem`, with the checks that need only draws of the prior."""
 
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -13,10 +14,11 @@ from probjax_ais.inference.autopilot import Autopilot
 from probjax_ais.inference.memory import safe_batch_size
 from probjax_ais.inference.model import Law, Likelihood, draw_many, supports_of_leaves
 from probjax_ais.inference.problem import Problem, pool_size
-from probjax_ais.moves.batch import Columns, Rows
+from probjax_ais.moves.batch import Rows
 from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.custom import custom_move
 from probjax_ais.population import particles as population
+from probjax_ais.population import weights
 from probjax_ais.population.layout import Layout
 from probjax_ais.tempering.posterior import PosteriorPath
 
@@ -76,29 +78,25 @@ def set_up(key: jax.Array, request: Request) -> Setup:
     size = sum(leaf.size for leaf in jax.tree.leaves(particle))
     count = pool_size(size if allows_references else 0, request.num_particles)
 
+    path = PosteriorPath(pack(prior), pack(likelihood))
+
     def logposterior(free: PyTree) -> jax.Array:
-        return PosteriorPath(pack(prior), pack(likelihood)).at(jnp.ones(()), free)(free)
+        return path.at(jnp.ones(()), free)(free)
 
     batch_size = request.batch_size or safe_batch_size(
         logposterior, particle, request.num_particles
     )
     prior_key, own_key = jax.random.split(key)
     sample = _draw_and_check(prior_key, prior, count, batch_size)
-    anchor = _find_anchor(prior, sample.draws, batch_size)
+    probes = jax.tree.map(lambda leaf: leaf[:NUM_GRADIENT_PROBES], sample.draws)
+    anchor = path.find_anchor(Rows(probes, batch_size))
     lacks_gradient, num_evaluations = jnp.array(False), 0
-    if move is None:
-        has_reverse_mode = prior_checks.has_reverse_mode(logposterior, particle)
-        lacks_gradient = jnp.array(True)
-        if has_reverse_mode:
-            probes = jax.tree.map(lambda leaf: leaf[:NUM_GRADIENT_PROBES], sample.draws)
-            target = PosteriorPath(pack(prior), pack(likelihood)).at(jnp.ones(()), anchor)
-            layout = Layout.of(probes)
-            evaluation = target.evaluate(
-                Columns(layout.to_columns(probes), layout, True, batch_size)
-            )
-            lacks_gradient = ~prior_checks.has_usable_gradient(evaluation)
-            num_evaluations = NUM_GRADIENT_PROBES
-        move = Autopilot(~lacks_gradient, has_reverse_mode)
+    if move is None and prior_checks.has_reverse_mode(logposterior, particle):
+        target = path.at(jnp.ones(()), anchor)
+        lacks_gradient = ~prior_checks.has_usable_gradient(target, probes, batch_size)
+        move, num_evaluations = Autopilot(~lacks_gradient, True), NUM_GRADIENT_PROBES
+    elif move is None:
+        move, lacks_gradient = Autopilot(jnp.array(False), False), jnp.array(True)
 
     problem = Problem(
         prior=prior,
@@ -150,8 +148,11 @@ def _draw_and_check(key: jax.Array, law: Law, count: int, batch_size: int | None
     draw_key, check_key = jax.random.split(key)
     drawn = draw_many(law.user_sample, draw_key, count)
     draws = law.release(drawn)
-    leaves = (jnp.isnan(leaf).reshape(count, -1).any(axis=1) for leaf in jax.tree.leaves(draws))
-    is_outside = jnp.any(jnp.stack(list(leaves)), axis=0)
+    is_outside = _marked(map(jnp.isnan, jax.tree.leaves(draws)), count)
+    pairs = zip(law.supports, jax.tree.leaves(drawn), strict=True)
+    is_on_edge = _marked((s.is_on_edge(leaf) for s, leaf in pairs if s is not None), count)
+    # Mass that floating point cannot reach would pass for a constant missing from the density.
+    is_outside |= is_on_edge & ~weights.is_negligible(is_on_edge, weights.uniform(count))
     failures: dict[Status, Any] = {Status.OUTSIDE_SUPPORT: jnp.any(is_outside)}
     if population.is_real(draws) and Layout.of(draws).size:
         failures[Status.PRIOR_MISMATCH] = prior_checks.is_mismatched(
@@ -160,6 +161,7 @@ def _draw_and_check(key: jax.Array, law: Law, count: int, batch_size: int | None
     return Sample(draws, first_failure(failures), population.take(drawn, jnp.argmax(is_outside)))
 
 
-def _find_anchor(prior: Law, draws: PyTree, batch_size: int | None) -> PyTree:
-    first = jax.tree.map(lambda leaf: leaf[:NUM_GRADIENT_PROBES], draws)
-    return PosteriorPath(pack(prior), pack(None)).find_anchor(Rows(first, batch_size))
+def _marked(flags: Iterable[jax.Array], count: int) -> jax.Array:
+    """Return which particles have a flag set in any coordinate."""
+    rows = [flag.reshape(count, -1) for flag in flags]
+    return jnp.concatenate([jnp.zeros((count, 1), bool), *rows], axis=1).any(axis=1)

@@ -24,7 +24,7 @@ _ROUGH_VARIANCE = 0.25
 _MAX_ANNEALED_TRIAL = 8
 # A survey needs this many draws with weight, and may look through this many batches for them.
 _MIN_LIVE, _MAX_SEARCH = 32, 128
-_MAX_EFFORT = 10
+_MAX_EFFORT, _MAX_ROUNDS = 10, 200
 _PLAIN_LAG = 16
 # A final round is at most this many times the trial that sized it, if that had little support.
 _MAX_GROWTH = 24
@@ -52,6 +52,7 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
     cost = needed * route.cost(problem)
 
     lacks_starts = is_plain & (tally.num_live < _MIN_LIVE) & (size < _MAX_SEARCH)
+    lacks_starts &= problem.own is None
     goes_on_to_fit = (phase == Phase.EXPLORE) & progress.may_fit & ~progress.findings.prefers_prior
     needs_pilot = is_plain & _needs_pilot(progress, problem, is_sound, cost, left)
     is_barren = (moments.total == 0) & (route.source.origin != Origin.PRIOR)
@@ -117,6 +118,7 @@ def _is_over(progress: Progress, goal: Goal) -> jax.Array:
     return (
         (progress.phase == Phase.DONE)
         | ((progress.phase == Phase.FINAL) & is_accurate)
+        | (progress.num_rounds >= _MAX_ROUNDS)
         | (tally.health.status != Status.OK)
         | (status == Status.PRECISION_LOST)
         | ((status == Status.ZERO_WEIGHTS) & has_searched)

@@ -38,6 +38,14 @@ class Support:
             )
         return jnp.where(inside, value, jnp.nan)
 
+    def is_on_edge(self, value: jax.Array) -> jax.Array:
+        """Which values lie too near a bound for floating point to resolve the gap."""
+        ends = [jnp.asarray(end, value.dtype) for end in (self.low, self.high)]
+        low, high = (jnp.abs(value - end) < _smallest_gap(end) for end in ends)
+        return (self.kind != "periodic") & (
+            (low & jnp.isfinite(ends[0])) | (high & jnp.isfinite(ends[1]))
+        )
+
     def _ends(self, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
         low, high = jnp.asarray(self.low, dtype), jnp.asarray(self.high, dtype)
         return (jnp.log(low), jnp.log(high)) if self.kind == "log" else (low, high)
@@ -100,9 +108,13 @@ def _stretch(value: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     value = jnp.maximum(value, jnp.where(jnp.isneginf(value), np.log(limits.tiny) + 1, value))
 
     def log_gap(end: jax.Array) -> jax.Array:
-        smallest = jnp.maximum(limits.eps * jnp.abs(end), limits.tiny / limits.eps)
-        return jnp.log(jnp.maximum(jnp.abs(value - end), smallest))
+        return jnp.log(jnp.maximum(jnp.abs(value - end), _smallest_gap(end)))
 
     has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
     one_sided = jnp.where(has_low, log_gap(low), jnp.where(has_high, log_gap(high), value))
     return jnp.where(has_low & has_high, log_gap(low) - log_gap(high), one_sided)
+
+
+def _smallest_gap(end: jax.Array) -> jax.Array:
+    limits = jnp.finfo(end.dtype)
+    return jnp.maximum(limits.eps * jnp.abs(end), limits.tiny / limits.eps)

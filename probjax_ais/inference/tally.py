@@ -18,6 +18,7 @@ _MIN_SUPPORT = 8.0
 class Moments(NamedTuple):
     """Sums over the weights of some runs, each weight divided by `exp(peak)`."""
 
+    num_batches: jax.Array  # All of one size. A float that counted runs would drift.
     num_runs: jax.Array
     peak: jax.Array
     total: jax.Array
@@ -29,7 +30,7 @@ class Moments(NamedTuple):
     def empty(cls) -> "Moments":
         """Return the sums over no runs."""
         zero = jnp.zeros((), float)
-        return cls(zero, zero - jnp.inf, zero, zero, zero, zero)
+        return cls(jnp.int32(0), zero, zero - jnp.inf, zero, zero, zero, zero)
 
     def add(self, log_weights: jax.Array) -> tuple["Moments", jax.Array]:
         """Count more runs; also return their share of all the weight so far."""
@@ -37,12 +38,20 @@ class Moments(NamedTuple):
         origin = jnp.where(jnp.isneginf(peak), 0, peak)
         shrink, new = jnp.exp(self.peak - origin), jnp.exp(log_weights - origin)
         size, added = len(new), jnp.sum(new)
-        count = self.num_runs + size
+        count = (self.num_batches + 1).astype(float) * size
         gap = added / size - shrink * self.total / jnp.maximum(self.num_runs, 1)
         scatter = jnp.sum((new - added / size) ** 2) + gap**2 * (size * self.num_runs / count)
         total, remainder = weights.add_exactly(shrink * self.total, shrink * self.remainder, added)
         fourth = shrink**4 * self.fourth + jnp.sum(new**4)
-        moments = Moments(count, peak, total, remainder, shrink**2 * self.scatter + scatter, fourth)
+        moments = Moments(
+            self.num_batches + 1,
+            count,
+            peak,
+            total,
+            remainder,
+            shrink**2 * self.scatter + scatter,
+            fourth,
+        )
         return moments, added / total
 
     @property
