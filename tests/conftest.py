@@ -4,7 +4,12 @@ import jax
 import pytest
 
 # The tests spend most of their time compiling.
-os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=1")
+FLAGS = "--xla_backend_optimization_level=1"
+if jax.__version_info__ < (0, 11):  # Later versions have only the slower code generator.
+    FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ.setdefault("XLA_FLAGS", FLAGS)
+# Unoptimised programs compile twice as fast, and run too slowly only for these.
+HEAVY = {"test_hard_cases", "test_infer", "test_moves", "test_resampling", "test_smc"}
 
 
 @pytest.fixture(params=[False, True], ids=["float32", "float64"])
@@ -15,7 +20,8 @@ def precision(request):
 
 
 @pytest.fixture(autouse=True, scope="module")
-def release_programs():
-    """Thousands of compiled programs would exhaust the process's memory maps."""
+def compilation(request):
+    """Optimise as little as will do, and free programs before they exhaust the memory maps."""
+    jax.config.update("jax_disable_most_optimizations", request.path.stem not in HEAVY)
     yield
     jax.clear_caches()

@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.run import run
@@ -143,7 +142,7 @@ class _Surveyor:
         unfinished = or_else(state.status, Status.STEP_CAP)
         return state._replace(status=jnp.where(self.is_done(state), finished, unfinished))
 
-    def _max_moves(self, params: PyTree) -> ArrayLike:
+    def _max_moves(self, params: PyTree) -> int | jax.Array:
         move = self.problem.move.unpack()
         return move.patience(params) if isinstance(move, Autopilot) else MAX_MOVES // 2
 

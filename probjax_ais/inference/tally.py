@@ -76,7 +76,7 @@ class Moments(NamedTuple):
 
     @property
     def support(self) -> jax.Array:
-        """How many runs the sum of squares rests on. It stays near 1 if the variance is infinite."""
+        """How many runs the sum of squares rests on: near 1 if the variance is infinite."""
         squares = self.scatter + self.total**2 / jnp.maximum(self.num_runs, 1)
         return squares**2 / jnp.maximum(self.fourth, 1)
 

@@ -37,7 +37,7 @@ class Patience(NamedTuple):
     """Move until the chains remember no more than a correlation, or up to a cap."""
 
     target_correlation: ArrayLike
-    max_moves: ArrayLike
+    max_moves: int | jax.Array
 
 
 def sweep(
