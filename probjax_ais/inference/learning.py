@@ -74,7 +74,9 @@ def learn_schedule(
 def _halt(problem: Problem, progress: Progress, failed: Survey) -> Progress:
     """Stop after a failed survey, unless some route may still serve."""
     is_short, route = failed.status == Status.STEP_CAP, progress.route
-    is_lost = (failed.status == Status.STUCK) | (failed.status == Status.ZERO_WEIGHTS)
+    is_lost = jnp.isin(
+        failed.status, jnp.array([Status.STUCK, Status.STALLED, Status.ZERO_WEIGHTS])
+    )
     retries = is_lost & (progress.phase == Phase.REFINE)
     turns_to_own = (
         (is_lost | is_short) & (progress.phase == Phase.EXPLORE) & (problem.own is not None)

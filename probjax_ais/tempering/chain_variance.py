@@ -10,19 +10,22 @@ import jax.numpy as jnp
 
 # How many independent states a chain must be worth.
 MIN_EFFECTIVE_LENGTH = 8
+# The sums, once any step was not waste-free.
+UNKNOWN = -1.0
 
 
-def step_variances(log_weights: jax.Array, chain_length: int) -> jax.Array:
-    """Return this step's variance, and what it would be had the chains never moved: (2,)."""
+def add_step(sums: jax.Array, log_weights: jax.Array, chain_length: int) -> jax.Array:
+    """Add this step's variance, and what it would be had the chains never moved: (2,)."""
     chains = (jnp.exp(log_weights) * len(log_weights)).reshape(-1, chain_length) - 1
     squares = jnp.stack([jnp.mean(jnp.mean(chains, axis=1) ** 2), jnp.mean(chains**2)])
-    return squares / (len(chains) - 1)
+    return jnp.where(sums == UNKNOWN, sums, sums + squares / (len(chains) - 1))
 
 
 def effective_length(variances: jax.Array) -> jax.Array:
     """Return how many independent states a chain was worth, from the sums over the steps."""
     actual, unmoved = variances[..., 0], variances[..., 1]
-    return jnp.where(actual < jnp.finfo(actual.dtype).eps ** 1.5, jnp.inf, unmoved / actual)
+    length = jnp.where(actual < jnp.finfo(actual.dtype).eps ** 1.5, jnp.inf, unmoved / actual)
+    return jnp.where(actual == UNKNOWN, jnp.nan, length)
 
 
 def stderr(variances: jax.Array) -> jax.Array:

@@ -26,7 +26,7 @@ class Ledger(NamedTuple):
     evidence_remainder: jax.Array  # What rounding has dropped from the log evidence.
     has_resampled: jax.Array
     idle_steps: jax.Array  # Steps in a row in which the move accepted nothing.
-    chain_variances: jax.Array  # Sums of `step_variances`; NaN unless waste-free.
+    chain_variances: jax.Array  # See `chain_variance.add_step`.
     offender: PyTree  # The particle to blame for a failure.
 
 

@@ -84,10 +84,10 @@ class TemperingStep:
         return reweighted._replace(state=self._count_variance(reweighted.state))
 
     def _count_variance(self, state: SamplerState) -> SamplerState:
-        variances = jnp.full(2, jnp.nan, float)
+        variances = jnp.full(2, chain_variance.UNKNOWN, float)
         if self.mutation.keep_all and len(state.log_weights) > self.mutation.chain_length:
-            step = chain_variance.step_variances(state.log_weights, self.mutation.chain_length)
-            variances = state.ledger.chain_variances + step
+            sums, length = state.ledger.chain_variances, self.mutation.chain_length
+            variances = chain_variance.add_step(sums, state.log_weights, length)
         return state._replace(ledger=state.ledger._replace(chain_variances=variances))
 
     def _destination(self, state: SamplerState, temperature: Any) -> jax.Array:
