@@ -66,8 +66,12 @@ class Moments(NamedTuple):
 
     @property
     def stderr(self) -> jax.Array:
-        """The standard error of `log_mean`."""
-        return jnp.sqrt(self.variance / jnp.maximum(self.num_runs - 1, 1))
+        """The standard error of `log_mean`, widened by twice its own.
+
+        Runs that miss the large weights give too low a mean and too small a spread together.
+        """
+        plain = jnp.sqrt(self.variance / jnp.maximum(self.num_runs - 1, 1))
+        return plain * (1 + 1 / jnp.sqrt(self.support))
 
     @property
     def num_effective(self) -> jax.Array:
