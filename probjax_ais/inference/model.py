@@ -1,6 +1,6 @@
 """A user's model, seen in coordinates that are free of its declared bounds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais.core.packing import Packed
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.inference.supports import Support
 from probjax_ais.moves.density import scalar
 from probjax_ais.population.layout import Layout
@@ -28,13 +28,38 @@ class Reference(NamedTuple):
     sample: Callable[[jax.Array], PyTree]
 
 
+class Skeleton(NamedTuple):
+    """A particle's structure and leaves, for leaving out those of size zero.
+
+    They would fill the program with empty operations, which JAX 0.12 can fail to compile.
+    """
+
+    structure: Any
+    leaves: tuple[jax.ShapeDtypeStruct, ...]
+
+    def strip(self, leaves: Sequence[Any]) -> list[Any]:
+        """Return the entries that belong to leaves with values."""
+        return [x for x, leaf in zip(leaves, self.leaves, strict=True) if leaf.size]
+
+    def restore(self, leaves: Sequence[jax.Array]) -> PyTree:
+        """Return the particle that has these leaves with values."""
+        given = iter(leaves)
+        full = [next(given) if x.size else jnp.zeros(x.shape, x.dtype) for x in self.leaves]
+        return jax.tree.unflatten(self.structure, full)
+
+
 @pytree_dataclass
 class Law:
-    """A density and its sampler in free coordinates; `supports` has an entry for each leaf."""
+    """A density and its sampler in free coordinates.
+
+    With a `skeleton`, a free particle is the list of its leaves that have values. `supports`
+    has an entry for each free leaf.
+    """
 
     user_logdensity: Packed
     user_sample: Packed
     supports: tuple[Support | None, ...]
+    skeleton: Skeleton | None = static()
 
     def __call__(self, free: PyTree) -> jax.Array:
         position, log_volume = self.constrain(free)
@@ -44,9 +69,15 @@ class Law:
         """Return independent draws, NaN where they lie outside a declared support."""
         return self.release(draw_many(self.user_sample, key, count))
 
+    def strip(self, particles: PyTree) -> PyTree:
+        """Return particles with the structure of free ones."""
+        return (
+            particles if self.skeleton is None else self.skeleton.strip(jax.tree.leaves(particles))
+        )
+
     def release(self, particles: PyTree) -> PyTree:
         """Return particles in free coordinates."""
-        leaves, structure = jax.tree.flatten(particles)
+        leaves, structure = jax.tree.flatten(self.strip(particles))
         pairs = zip(leaves, self.supports, strict=True)
         return jax.tree.unflatten(structure, [x if s is None else s.release(x) for x, s in pairs])
 
@@ -58,7 +89,9 @@ class Law:
             if support is not None:
                 leaves[index], log_slope = support.constrain(leaves[index])
                 log_slopes.append(jnp.sum(log_slope))
-        return jax.tree.unflatten(structure, leaves), sum(log_slopes)
+        if self.skeleton is None:
+            return jax.tree.unflatten(structure, leaves), sum(log_slopes)
+        return self.skeleton.restore(leaves), sum(log_slopes)
 
     def circles(self, layout: Layout) -> tuple[jax.Array, jax.Array] | None:
         """Return each coordinate's middle and period (inf for none), if any has a period."""

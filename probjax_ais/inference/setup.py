@@ -12,7 +12,7 @@ from probjax_ais.core.status import Status, first_failure
 from probjax_ais.inference import prior_checks
 from probjax_ais.inference.autopilot import Autopilot
 from probjax_ais.inference.memory import safe_batch_size
-from probjax_ais.inference.model import Law, Likelihood, draw_many, supports_of_leaves
+from probjax_ais.inference.model import Law, Likelihood, Skeleton, draw_many, supports_of_leaves
 from probjax_ais.inference.problem import Problem, pool_size
 from probjax_ais.moves.batch import Rows
 from probjax_ais.moves.chain import MetropolisMove
@@ -69,12 +69,16 @@ def set_up(key: jax.Array, request: Request) -> Setup:
         Layout.of(jax.eval_shape(population.lift, particle))  # Refuses values that are not real.
     allows_references = population.is_real(particle) and getattr(move, "any_path", move is None)
     supports = tuple(supports_of_leaves(request.support.unpack(), particle))
+    skeleton, (leaves, structure) = None, jax.tree.flatten(particle)
     if not (move is None or isinstance(move, MetropolisMove)):
         supports = (None,) * len(supports)  # A user's move works in the user's coordinates.
+    elif not all(leaf.size for leaf in leaves):
+        skeleton = Skeleton(structure, tuple(leaves))
+        supports = tuple(skeleton.strip(supports))
 
-    prior = Law(request.logprior, request.sample_prior, supports)
+    prior = Law(request.logprior, request.sample_prior, supports, skeleton)
     likelihood = Likelihood(request.loglikelihood, prior)
-    own = _own_law(key, request, particle, supports, allows_references)
+    own = _own_law(key, request, particle, prior, allows_references)
     size = sum(leaf.size for leaf in jax.tree.leaves(particle))
     count = pool_size(size if allows_references else 0, request.num_particles)
 
@@ -84,14 +88,14 @@ def set_up(key: jax.Array, request: Request) -> Setup:
         return path.at(jnp.ones(()), free)(free)
 
     batch_size = request.batch_size or safe_batch_size(
-        logposterior, particle, request.num_particles
+        logposterior, prior.strip(particle), request.num_particles
     )
     prior_key, own_key = jax.random.split(key)
     sample = _draw_and_check(prior_key, prior, count, batch_size)
     probes = jax.tree.map(lambda leaf: leaf[:NUM_GRADIENT_PROBES], sample.draws)
     anchor = path.find_anchor(Rows(probes, batch_size))
     lacks_gradient, num_evaluations = jnp.array(False), 0
-    if move is None and prior_checks.has_reverse_mode(logposterior, particle):
+    if move is None and prior_checks.has_reverse_mode(logposterior, prior.strip(particle)):
         target = path.at(jnp.ones(()), anchor)
         lacks_gradient = ~prior_checks.has_usable_gradient(target, probes, batch_size)
         move, num_evaluations = Autopilot(~lacks_gradient, True), NUM_GRADIENT_PROBES
@@ -126,7 +130,7 @@ def _shape_of_draw(name: str, sample: Packed, key: jax.Array) -> PyTree:
 
 
 def _own_law(
-    key: jax.Array, request: Request, particle: PyTree, supports: Any, allows_references: bool
+    key: jax.Array, request: Request, particle: PyTree, prior: Law, allows_references: bool
 ) -> Law | None:
     if request.reference is None:
         return None
@@ -141,7 +145,7 @@ def _own_law(
             f"reference.sample must return a particle like the prior's, {particle}, but "
             f"returned {drawn}."
         )
-    return Law(*request.reference, supports)
+    return Law(*request.reference, prior.supports, prior.skeleton)
 
 
 def _draw_and_check(key: jax.Array, law: Law, count: int, batch_size: int | None) -> Sample:
@@ -149,7 +153,7 @@ def _draw_and_check(key: jax.Array, law: Law, count: int, batch_size: int | None
     drawn = draw_many(law.user_sample, draw_key, count)
     draws = law.release(drawn)
     is_outside = _marked(map(jnp.isnan, jax.tree.leaves(draws)), count)
-    pairs = zip(law.supports, jax.tree.leaves(drawn), strict=True)
+    pairs = zip(law.supports, jax.tree.leaves(law.strip(drawn)), strict=True)
     is_on_edge = _marked((s.is_on_edge(leaf) for s, leaf in pairs if s is not None), count)
     # Mass that floating point cannot reach would pass for a constant missing from the density.
     is_outside |= is_on_edge & ~weights.is_negligible(is_on_edge, weights.uniform(count))
