@@ -9,29 +9,62 @@ from probjax_ais.inference.bridge import Origin, Source
 from probjax_ais.inference.measure import Route
 from probjax_ais.inference.model import wrap
 from probjax_ais.inference.problem import Problem
-from probjax_ais.inference.progress import MAX_REFINEMENTS, Goal, Phase, Progress
-from probjax_ais.inference.survey import Survey, survey
-from probjax_ais.moves.batch import Columns
+from probjax_ais.inference.progress import MAX_REFINEMENTS, MAX_REPAIRS, Goal, Phase, Progress
+from probjax_ais.inference.survey import Outset, Survey, survey
 from probjax_ais.population import moments, weights
+from probjax_ais.population.particles import take, where
+from probjax_ais.population.resampling import systematic
 from probjax_ais.references.fitted import Fit, fit_reference
 from probjax_ais.references.pool import Pool
 
 _EXTRA_SCOUT_STEPS = 20
 _SHARE_OF_SCOUTS, _SHARE_OF_OLD_POOL = 0.25, 0.1
+_PLACES_PER_LEAD = 3
 # What AIS costs for each of its evaluations, beside a plain weight.
 _COST_OF_ANNEALING = 3.0
 # A survey that falls short of the posterior's tails looks easier than it is.
 _HANDICAP_OF_PRIOR = 2.0
 
 
-def learn_schedule(
+def send_pilot(
     key: jax.Array, problem: Problem, goal: Goal, budget: jax.Array, progress: Progress
 ) -> Progress:
-    """Survey from the route's source, starting with the draws that the last round weighed."""
+    """Survey from the draws that the last round weighed, or in a repair from those it chose."""
+    source, tally, repairs = progress.route.source, progress.tally, progress.phase == Phase.REPAIR
+    outset = Outset(tally.kept.particles, weights.is_live(tally.kept.log_weights), jnp.zeros(()))
+    if problem.allows_references:
+        outset = select(repairs, _outset_of_repair(key, problem, progress), outset)
+    effort = jnp.where(progress.phase == Phase.EXPLORE, 2 ** (progress.findings.effort / 3), 1)
+    found = survey(key, problem, source, outset, effort, budget)
+    surveyed = _learn_schedule(key, problem, goal, budget, progress, found, effort)
+    progress = select(found.status == Status.OK, surveyed, _halt(problem, progress, found))
+    return progress._replace(spent=progress.spent + found.num_evaluations)
+
+
+def _outset_of_repair(key: jax.Array, problem: Problem, progress: Progress) -> Outset:
+    """Start from the last round's draws, which favour its heaviest runs, and from any leads."""
+    witnesses, draws = progress.findings.witnesses, progress.tally.draws
+    assert witnesses.pool is not None
+    places, leads = jnp.arange(problem.num_particles), witnesses.leads(progress.tally)
+    columns = witnesses.pool.columns[:, systematic(key, jnp.where(leads, 0, -jnp.inf), len(places))]
+    columns = problem.path(progress.route.source).onto_turn(columns)
+    follows = jnp.any(leads) & (places % _PLACES_PER_LEAD == 0)
+    drawn = take(draws[0], places % len(draws[1]))
+    particles = where(follows, problem.layout.from_columns(columns), drawn)
+    return Outset(particles, jnp.ones_like(leads), jnp.ones(()))
+
+
+def _learn_schedule(
+    key: jax.Array,
+    problem: Problem,
+    goal: Goal,
+    budget: jax.Array,
+    progress: Progress,
+    found: Survey,
+    effort: jax.Array,
+) -> Progress:
     source, findings, tally = progress.route.source, progress.findings, progress.tally
-    explores, live = progress.phase == Phase.EXPLORE, weights.is_live(tally.kept.log_weights)
-    effort = jnp.where(explores, 2 ** (findings.effort / 3), 1)
-    found = survey(key, problem, source, tally.kept.particles, live, effort, budget)
+    explores, repairs = progress.phase == Phase.EXPLORE, progress.phase == Phase.REPAIR
     schedule, pool = found.schedule, found.pool
     log_evidence = found.population.log_evidence + goal.log_offsets[source.origin]
     log_evidence += jnp.log(tally.num_live / tally.moments.num_runs)
@@ -39,6 +72,8 @@ def learn_schedule(
         # The old pool may hold a mode that this survey lost, unless it fell short itself.
         lead = findings.pool_log_evidence - log_evidence
         share = jnp.minimum(_SHARE_OF_OLD_POOL * jnp.exp(lead / 2), 0.5)
+        was_repaired = ~explores & (findings.repairs_left < MAX_REPAIRS)
+        share = jnp.where(repairs | was_repaired, 0.5, share)
         pool = pool.blend(key, findings.pool, jnp.zeros_like(pool.logdensities), share)
 
     num_batches = jnp.ceil(effort**2).astype(jnp.int32)
@@ -60,6 +95,7 @@ def learn_schedule(
         pool=pool,
         pool_log_evidence=jnp.maximum(log_evidence, findings.pool_log_evidence),
         refinements_left=jnp.where(explores, MAX_REFINEMENTS, findings.refinements_left - 1),
+        repairs_left=jnp.where(explores, MAX_REPAIRS, findings.repairs_left),
     )
     surveyed = progress._replace(
         route=Route(source, schedule, num_steps.astype(jnp.int32)),
@@ -67,8 +103,8 @@ def learn_schedule(
         findings=findings,
         last_cost=jnp.full((), jnp.inf, float),
     )
-    progress = select(found.status == Status.OK, surveyed, _halt(problem, progress, found))
-    return progress._replace(spent=progress.spent + found.num_evaluations)
+    repaired = progress._replace(findings=progress.findings._replace(pool=pool))
+    return select(repairs, repaired, surveyed)
 
 
 def _halt(problem: Problem, progress: Progress, failed: Survey) -> Progress:
@@ -77,7 +113,7 @@ def _halt(problem: Problem, progress: Progress, failed: Survey) -> Progress:
     is_lost = jnp.isin(
         failed.status, jnp.array([Status.STUCK, Status.STALLED, Status.ZERO_WEIGHTS])
     )
-    retries = is_lost & (progress.phase == Phase.REFINE)
+    retries = is_lost & (progress.phase != Phase.EXPLORE)
     turns_to_own = (
         (is_lost | is_short) & (progress.phase == Phase.EXPLORE) & (problem.own is not None)
     )
@@ -87,7 +123,9 @@ def _halt(problem: Problem, progress: Progress, failed: Survey) -> Progress:
     origin = jnp.where(turns_to_own, jnp.int32(Origin.OWN), route.source.origin)
     health = progress.tally.health._replace(offender=failed.population.ledger.offender)
     findings = progress.findings._replace(
-        first_misfit=jnp.full((), -jnp.inf, float), refinements_left=jnp.int32(0)
+        first_misfit=jnp.full((), -jnp.inf, float),
+        refinements_left=jnp.int32(0),
+        repairs_left=progress.findings.repairs_left - (progress.phase == Phase.REPAIR),
     )
     return progress._replace(
         findings=findings,
@@ -120,37 +158,32 @@ def debrief_scouts(key: jax.Array, progress: Progress) -> Progress:
 def learn_reference(problem: Problem, progress: Progress) -> Progress:
     """Fit a reference to the pool, and choose between it, the one before and the prior."""
     route, findings, is_first = progress.route, progress.findings, progress.phase == Phase.FIT
-    assert findings.pool is not None
-    opened, middles = _open_circles(problem, findings.pool)
-    new, old = fit_reference(opened), _judge(problem, route.source, findings.pool)
+    pool, repairs = findings.pool, progress.phase == Phase.REPAIR
+    assert pool is not None
+    opened, middles = _open_circles(problem, pool)
+    new, old = fit_reference(opened), Fit.of(None, pool, problem.source_at(route.source, pool))
     may_replace = (findings.refinements_left > 0) | (findings.min_steps > 0)
-    adopts = jnp.isfinite(new.loss) & (is_first | (new.replaces(old) & may_replace))
+    adopts = jnp.isfinite(new.loss) & (is_first | repairs | (new.replaces(old) & may_replace))
     source = select(adopts, Source(jnp.int32(Origin.FITTED), new.reference, middles), route.source)
 
     plain = progress.tally.moments
     annealing_cost = _COST_OF_ANNEALING * route.cost(problem) / problem.num_particles
     stays_plain = plain.is_trusted & (plain.variance < annealing_cost)
     is_harder = route.schedule.length > _HANDICAP_OF_PRIOR * findings.prior_length
-    prior_wins = ~adopts & (is_first | (~stays_plain & is_harder))
+    prior_wins = ~adopts & ~repairs & (is_first | (~stays_plain & is_harder))
     origin = jnp.where(prior_wins, jnp.int32(Origin.PRIOR), source.origin)
-    is_plain = adopts | stays_plain | prior_wins
+    is_plain = (adopts | stays_plain | prior_wins) & ~repairs
     return progress._replace(
         phase=jnp.where(prior_wins, Phase.PROBE, Phase.TRIAL).astype(jnp.int32),
         route=Route(source._replace(origin=origin), route.schedule, route.num_steps * ~is_plain),
-        num_batches=jnp.where(is_plain, 2, 1).astype(jnp.int32),
+        num_batches=jnp.where(is_plain | repairs, 2, 1).astype(jnp.int32),
         findings=findings._replace(
             first_misfit=jnp.where(is_first, new.misfit, -jnp.inf),
-            refinements_left=jnp.where(adopts, findings.refinements_left, 0),
+            refinements_left=(adopts & ~repairs) * findings.refinements_left,
+            repairs_left=findings.repairs_left - repairs,
             prefers_prior=prior_wins,
         ),
     )
-
-
-def _judge(problem: Problem, source: Source, pool: Pool) -> Fit:
-    bridge, layout = problem.path(source), problem.layout
-    columns = bridge.onto_turn(pool.columns).astype(layout.dtype)
-    (values,) = bridge.evaluate_source(Columns(columns, layout, False, problem.batch_size)).values
-    return Fit.of(None, pool, values)
 
 
 def _open_circles(problem: Problem, pool: Pool) -> tuple[Pool, jax.Array]:

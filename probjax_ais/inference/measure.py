@@ -37,10 +37,11 @@ class Route(NamedTuple):
 
 
 class Ends(NamedTuple):
-    """Where n runs ended, with their unnormalised weights."""
+    """Where n runs ended: their unnormalised weights, and the posterior over the source there."""
 
     particles: PyTree
     log_weights: jax.Array
+    log_ratios: jax.Array
     loglikelihoods: jax.Array
     pool: Pool | None
 
@@ -89,7 +90,7 @@ class Tally(NamedTuple):
         return cls(
             Moments.empty(),
             copies(num_draws),
-            Ends(particles, nothing, nothing, pool),
+            Ends(particles, nothing, nothing, nothing, pool),
             zero,
             health,
         )
@@ -156,9 +157,8 @@ def _anneal(key: jax.Array, problem: Problem, route: Route, draws: PyTree) -> tu
 def _read(problem: Problem, sampler: Sampler, state: SamplerState) -> tuple[Ends, Health]:
     assert state.cache is not None
     log_weights = (state.log_weights + math.log(problem.num_particles)) + state.log_evidence
-    ends = Ends(
-        state.particles, log_weights, state.cache.evaluation.values[-1], problem.pool_of(state)
-    )
+    values = state.cache.evaluation.values
+    ends = Ends(state.particles, log_weights, values[1], values[-1], problem.pool_of(state))
     # A batch with no weight is an estimate like any other.
     status = jnp.where(state.status == Status.ZERO_WEIGHTS, jnp.int32(Status.OK), state.status)
     is_imprecise = sampler.finalize(state).status == Status.PRECISION_LOST

@@ -11,6 +11,7 @@ from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.inference.bridge import Bridge, Origin, Source
 from probjax_ais.inference.model import Law, Likelihood
+from probjax_ais.moves.batch import Columns
 from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
@@ -116,6 +117,12 @@ class Problem:
         assert state.cache is not None
         values, gradients = state.cache.evaluation
         return Pool.of(self.layout.to_columns(state.particles), values[0] + values[1], gradients)
+
+    def source_at(self, source: Source, pool: Pool) -> jax.Array:
+        """Return the log density of `source`, which must not be the prior, at a pool's points."""
+        bridge, layout = self.path(source), self.layout
+        columns = bridge.onto_turn(pool.columns).astype(layout.dtype)
+        return bridge.evaluate_source(Columns(columns, layout, False, self.batch_size)).values[0]
 
     def move_cost(self, params: PyTree) -> ArrayLike:
         """Return the evaluations in one move. A user's counts as two, whatever it does."""

@@ -10,12 +10,10 @@ from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.measure import Route, Tally
 from probjax_ais.inference.problem import Problem
+from probjax_ais.inference.witnesses import Witnesses
 from probjax_ais.references.pool import Pool
 
-MAX_REFINEMENTS = 3
-# When so many independent runs have reached the posterior, another mode as easy to reach
-# would hardly have gone unseen.
-_MIN_ARRIVALS = 8
+MAX_REFINEMENTS, MAX_REPAIRS = 3, 6
 
 
 class Phase(enum.IntEnum):
@@ -25,9 +23,10 @@ class Phase(enum.IntEnum):
     EXPLORE = 1  # Survey from the prior, then send scouts: runs that are never resampled.
     FIT = 2  # Fit a reference to the pool.
     REFINE = 3  # Survey from the reference, and fit again.
-    TRIAL = 4
-    FINAL = 5
-    DONE = 6
+    REPAIR = 4  # Spread out from the heaviest runs and the witnesses' leads, and fit again.
+    TRIAL = 5
+    FINAL = 6
+    DONE = 7
 
 
 class Goal(NamedTuple):
@@ -49,7 +48,8 @@ class Findings(NamedTuple):
     Attributes:
         effort: How often the posterior has been explored from the prior.
         prior_length: Of the last schedule from the prior.
-        arrivals: Shape (n,). The highest log-likelihoods at which runs from the prior have ended.
+        witnesses: The best ends of runs from the prior.
+        repairs_left: How often a route that misses part of the posterior may still be repaired.
         log_floor: Some round has shown that log Z is no lower than this.
         pool: Approximate posterior draws, if references are allowed.
         pool_log_evidence: The highest estimate of any survey.
@@ -63,7 +63,8 @@ class Findings(NamedTuple):
 
     effort: jax.Array
     prior_length: jax.Array
-    arrivals: jax.Array
+    witnesses: Witnesses
+    repairs_left: jax.Array
     log_floor: jax.Array
     pool: Pool | None
     pool_log_evidence: jax.Array
@@ -108,10 +109,8 @@ class Progress(NamedTuple):
         findings = Findings(
             effort=zero,
             prior_length=infinity,
-            # Users bring a reference to reach what the prior cannot.
-            arrivals=jnp.full(
-                problem.num_particles, -infinity if problem.own is None else infinity
-            ),
+            witnesses=Witnesses.none(problem),
+            repairs_left=jnp.int32(MAX_REPAIRS),
             log_floor=-infinity,
             pool=pool,
             pool_log_evidence=-infinity,
@@ -136,26 +135,23 @@ class Progress(NamedTuple):
             last_cost=infinity,
         )
 
+    @property
+    def needs_witnesses(self) -> jax.Array:
+        """Whether the route starts from a reference that was fitted to an exploration."""
+        return (self.route.source.origin == Origin.FITTED) & (self.findings.effort > 0)
+
     def log_evidence(self, goal: Goal) -> jax.Array:
         """Return the last round's estimate of log Z."""
         return self.tally.moments.log_mean + goal.log_offsets[self.route.source.origin]
 
     def doubt(self, goal: Goal) -> jax.Array:
         """Return a status for what other rounds say against the last one's estimate."""
-        findings, loglikelihoods = self.findings, self.tally.draws[1]
-        typical = jnp.mean(loglikelihoods) - 2 * jnp.std(loglikelihoods) - 1
-        # There are no likelihoods while a mass is measured.
-        is_fitted = (
-            (self.route.source.origin == Origin.FITTED)
-            & (findings.effort > 0)
-            & ~jnp.isnan(typical)
-        )
         highest = self.log_evidence(goal) + 4 * self.tally.moments.stderr
+        is_unexplored = self.findings.witnesses.cast_doubt(self.tally)
         return first_failure(
             {
-                Status.ROUTES_DISAGREE: highest < findings.log_floor,
-                Status.UNEXPLORED: is_fitted
-                & (jnp.sum(findings.arrivals >= typical) < _MIN_ARRIVALS),
+                Status.ROUTES_DISAGREE: highest < self.findings.log_floor,
+                Status.UNEXPLORED: self.needs_witnesses & is_unexplored,
             }
         )
 

@@ -37,13 +37,14 @@ def solve(
         phase = jnp.where(is_open(progress), progress.phase, jnp.int32(Phase.DONE))
         progress = progress._replace(phase=phase)
 
-        surveys = (phase == Phase.EXPLORE) | (phase == Phase.REFINE)
+        surveys = (phase == Phase.EXPLORE) | (phase == Phase.REFINE) | (phase == Phase.REPAIR)
         budget = jnp.where(surveys, _SHARE_OF_PILOT * (goal.budget - progress.spent), 0)
         progress = when(
-            surveys, partial(learning.learn_schedule, keys[0], problem, goal, budget), progress
+            surveys, partial(learning.send_pilot, keys[0], problem, goal, budget), progress
         )
         if problem.allows_references:
             fits = (progress.phase == Phase.FIT) | (progress.phase == Phase.REFINE)
+            fits |= progress.phase == Phase.REPAIR
             progress = when(fits, partial(learning.learn_reference, problem), progress)
         progress = send(keys[1], problem, goal, progress)
         if problem.allows_references:
@@ -73,7 +74,8 @@ def send(key: jax.Array, problem: Problem, goal: Goal, progress: Progress) -> Pr
     log_floor = jnp.fmax(findings.log_floor, progress.log_evidence(goal) + jnp.log(shortfall))
     # Hurried scouts reach only the modes that are easy to enter.
     counts = from_prior & ~((progress.phase == Phase.EXPLORE) & findings.is_hurried)
-    arrivals = jnp.maximum(
-        findings.arrivals, jnp.where(counts, tally.kept.loglikelihoods, -jnp.inf)
-    )
-    return progress._replace(findings=findings._replace(log_floor=log_floor, arrivals=arrivals))
+    witnesses = findings.witnesses.admit(tally.kept, counts)
+    if problem.allows_references:
+        is_due = progress.needs_witnesses & ~is_over
+        witnesses = when(is_due, lambda old: old.facing(problem, route.source), witnesses)
+    return progress._replace(findings=findings._replace(log_floor=log_floor, witnesses=witnesses))

@@ -25,7 +25,9 @@ _MAX_ANNEALED_TRIAL = 8
 # A survey needs this many draws with weight, and may look through this many batches for them.
 _MIN_LIVE, _MAX_SEARCH = 32, 128
 _MAX_EFFORT, _MAX_ROUNDS = 10, 200
-_PLAIN_LAG = 16
+# Annealed weights with more variance than this prompt a plain round of equal cost, if all
+# plain rounds so far were cheaper by that factor.
+_POOR_VARIANCE, _PLAIN_LAG = 4, 16
 # A final round is at most this many times the trial that sized it, if that had little support.
 _MAX_GROWTH = 24
 
@@ -43,7 +45,12 @@ class _Order(NamedTuple):
 
 def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
     """Set the phase, route and size of the next round."""
-    phase, route, tally = progress.phase, progress.route, progress.tally
+    phase, route, tally, findings = (
+        progress.phase,
+        progress.route,
+        progress.tally,
+        progress.findings,
+    )
     moments, size = tally.moments, progress.num_batches.astype(float)
     is_plain, left = route.num_steps == 0, goal.budget - progress.spent
     # A trial need only be good enough to size the next round.
@@ -53,10 +60,14 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
 
     lacks_starts = is_plain & (tally.num_live < _MIN_LIVE) & (size < _MAX_SEARCH)
     lacks_starts &= problem.own is None
-    goes_on_to_fit = (phase == Phase.EXPLORE) & progress.may_fit & ~progress.findings.prefers_prior
+    goes_on_to_fit = (phase == Phase.EXPLORE) & progress.may_fit & ~findings.prefers_prior
     needs_pilot = is_plain & _needs_pilot(progress, problem, is_sound, cost, left)
     is_barren = (moments.total == 0) & (route.source.origin != Origin.PRIOR)
     is_doubted = is_barren | (is_sound & (progress.doubt(goal) != Status.OK))
+    # The ends of annealed runs show what the route reaches even when their weights do not.
+    has_gap = (is_sound | ~is_plain) & jnp.any(findings.witnesses.leads(tally))
+    has_outliers = ~is_plain & ~moments.is_trusted & (moments.variance > _POOR_VARIANCE)
+    needs_repair = (has_gap | has_outliers) & progress.needs_witnesses & (findings.repairs_left > 0)
     steps_pay = (moments.variance > _MAX_ANNEALED_VARIANCE) & (cost < 0.8 * progress.last_cost)
     runs_fail = (moments.variance > 1) | (size >= _MAX_ANNEALED_TRIAL)
     needs_steps = ~is_plain & jnp.where(is_sound, steps_pay, runs_fail)
@@ -67,9 +78,11 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
     longer = jnp.ceil(stretch * route.num_steps)
     wider = jnp.where(moments.variance > problem.num_particles / 16, size, 2 * size)
     # Where the moves cannot mend a reference, more plain draws or another fit may.
-    findings, spent_here = progress.findings, size * route.cost(problem)
-    tries_plain = needs_steps & ~is_sound & (route.source.origin != Origin.PRIOR)
-    tries_plain &= spent_here > _PLAIN_LAG * findings.plain_cost
+    spent_here = size * route.cost(problem)
+    tries_plain = needs_steps & ~is_sound & ~needs_repair & (route.source.origin != Origin.PRIOR)
+    tries_plain &= (spent_here > _PLAIN_LAG * findings.plain_cost) & (
+        moments.variance > _POOR_VARIANCE
+    )
     findings = findings._replace(
         prefers_prior=findings.prefers_prior & ~is_doubted,
         plain_cost=jnp.maximum(findings.plain_cost, is_plain * spent_here),
@@ -83,6 +96,7 @@ def decide(progress: Progress, problem: Problem, goal: Goal) -> Progress:
         (_is_over(progress, goal), stop),
         (lacks_starts & ~is_barren, stop._replace(phase=Phase.PROBE, num_batches=4 * size)),
         (goes_on_to_fit, _Order(*fit, 0, 2)),
+        (needs_repair, stop._replace(phase=Phase.REPAIR)),
         (needs_pilot & ~is_barren, stop._replace(phase=pilot)),
         (is_doubted & ((findings.effort >= _MAX_EFFORT) | (left < progress.spent)), stop),
         (is_doubted, _Order(Phase.PROBE, Origin.PRIOR, 0, 1)),
@@ -143,7 +157,10 @@ def _needs_pilot(
     phase, findings, variance = progress.phase, progress.findings, progress.tally.moments.variance
     from_prior = progress.route.source.origin == Origin.PRIOR
     price = problem.num_particles * jnp.where(from_prior, _COST_OF_EXPLORING, _COST_OF_REFINING)
-    pays = (jnp.minimum(cost, left) > price) & (from_prior | (findings.refinements_left > 0))
+    annealed = progress.route._replace(num_steps=findings.min_steps.astype(jnp.int32))
+    was_detour = (findings.min_steps > 0) & (cost > _MAX_ANNEALED_TRIAL * annealed.cost(problem))
+    may_gain = from_prior | (findings.refinements_left > 0) | was_detour
+    pays = (jnp.minimum(cost, left) > price) & may_gain
     count = progress.tally.moments.num_runs
     may_grow = (variance < count / _MIN_PLAIN_EFFECTIVE) & (count < price / 6)
     is_stuck = ~may_grow | (phase == Phase.FINAL)

@@ -39,18 +39,25 @@ class Survey(NamedTuple):
     status: jax.Array
 
 
+class Outset(NamedTuple):
+    """Where a pilot starts: draws of the path at `temperature`, of which only the `live` count."""
+
+    particles: PyTree
+    live: jax.Array
+    temperature: jax.Array
+
+
 def survey(
     key: jax.Array,
     problem: Problem,
     source: Source,
-    draws: PyTree,
-    live: jax.Array,
+    outset: Outset,
     effort: jax.Array,
     budget: jax.Array,
 ) -> Survey:
-    """Anneal the `live` draws of `source` to the posterior, in `effort` times as many stages."""
+    """Anneal to the posterior on the path from `source`, in `effort` times as many stages."""
     kernel = _Surveyor(problem, _sampler(problem, source, effort), budget)
-    return run(key, kernel, kernel.init(key, draws, live), None, _MAX_STAGES).state
+    return run(key, kernel, kernel.init(key, outset), None, _MAX_STAGES).state
 
 
 def first_params(problem: Problem, draws: PyTree) -> PyTree:
@@ -84,8 +91,9 @@ class _Surveyor:
     sampler: Sampler
     budget: jax.Array
 
-    def init(self, key: jax.Array, draws: PyTree, live: jax.Array) -> Survey:
-        population = self.sampler.refresh(self.sampler.init(key, draws))
+    def init(self, key: jax.Array, outset: Outset) -> Survey:
+        draws, live, temperature = outset
+        population = self.sampler.refresh(self.sampler.init(key, draws, temperature))
         log_weights = jnp.where(live, -jnp.log(jnp.sum(live, dtype=float)), -jnp.inf)
         population = population._replace(log_weights=log_weights)
         params, adaptor = self.sampler.init_params(population), self.sampler.default_adaptation()
