@@ -35,6 +35,7 @@ class Status(enum.IntEnum):
     HEAVY_TAILS = 13
     ROUTES_DISAGREE = 14
     UNEXPLORED = 15
+    UNKNOWN_CATEGORY = 16
 
     @property
     def message(self) -> str:
@@ -105,9 +106,13 @@ _MESSAGES = {
         "must have missed a mode. Raise max_evaluations or num_particles, or pass a reference."
     ),
     Status.UNEXPLORED: (
-        "Too few independent runs from the prior reached the posterior that was found, so "
-        "other modes may have been missed. Raise max_evaluations, declare the support, or pass "
-        "a reference that covers every mode."
+        "Too few independent runs from the prior reached the posterior that was found, or some "
+        "reached a part that the last round did not, so modes may be missing. Raise "
+        "max_evaluations, declare the support, or pass a reference that covers every mode."
+    ),
+    Status.UNKNOWN_CATEGORY: (
+        "A particle has a value outside 0 to num_categories - 1, which its discrete move cannot "
+        "reach. Raise num_categories, or recode the values: spins of -1 and 1 as 0 and 1."
     ),
 }
 BLAMES_A_PARTICLE = (Status.INVALID_DENSITY, Status.OUTSIDE_SUPPORT, Status.INVALID_MOVE)

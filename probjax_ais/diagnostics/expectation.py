@@ -3,7 +3,6 @@
 from collections.abc import Callable
 
 import jax
-import jax.numpy as jnp
 
 from probjax_ais.core.checks import check_count
 from probjax_ais.core.pytrees import PyTree, get_field
@@ -25,6 +24,7 @@ def expectation(
         The self-normalised estimate, shaped like one value of `fn`.
 
     Example:
+        >>> import jax.numpy as jnp
         >>> from probjax_ais import ais, random_walk
         >>> kernel = ais(lambda x: -x**2 / 2, lambda x: 0.0, move=random_walk())
         >>> state = kernel.init(jax.random.key(0), jnp.array([1.0, 3.0]))
@@ -47,9 +47,7 @@ def expectation(
 
 @jax.jit
 def _without_zero_weights(population: PyTree, log_weights: jax.Array) -> tuple[PyTree, jax.Array]:
-    relative = weights.relative(log_weights)
-    heaviest = particles.take(population, jnp.argmax(log_weights))
-    return particles.where(relative > 0, population, heaviest), relative
+    return weights.without_zeros(population, log_weights), weights.relative(log_weights)
 
 
 _average = jax.jit(weights.average)

@@ -18,7 +18,8 @@ from probjax_ais.inference.result import Inference
 from probjax_ais.inference.setup import NUM_GRADIENT_PROBES, Request
 from probjax_ais.moves.density import LogDensity
 from probjax_ais.moves.ensemble import Move
-from probjax_ais.tempering.samplers import pack_move, rejects_nan
+from probjax_ais.moves.mapped import as_population_move
+from probjax_ais.tempering.samplers import rejects_nan
 
 
 def infer(
@@ -93,7 +94,7 @@ def infer(
         loglikelihood=pack_function("loglikelihood", loglikelihood),
         sample_prior=pack_function("sample_prior", sample_prior),
         support=pack(support),
-        move=None if move is None else pack_move(move),
+        move=None if move is None else as_population_move(move),
         reference=None if reference is None else _pack_reference(reference),
         num_draws=check_count("num_draws", num_draws),
         num_particles=size,

@@ -11,10 +11,11 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.moves.chain import MetropolisMove
 from probjax_ais.moves.crank_nicolson import DEGREES_OF_FREEDOM, CrankNicolson, StudentProposal
+from probjax_ais.moves.density import Density
 from probjax_ais.moves.hamiltonian import Flight, Leapfrog
-from probjax_ais.moves.metropolis import Landscape, Points
+from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.moves.metropolis import MetropolisMove
 from probjax_ais.moves.params import Metric
 from probjax_ais.population import moments, weights
 from probjax_ais.population.fusion import materialise, sum_rows
@@ -70,7 +71,7 @@ class Autopilot(MetropolisMove):
     def default_step_size(self, size: int) -> float:
         return 0.8 * size ** (-1 / 4)
 
-    def params_for(self, layout: Layout, overrides: dict[str, Any]) -> AutopilotParams:
+    def params_of(self, layout: Layout, overrides: dict[str, Any]) -> AutopilotParams:
         size, dtype = layout.size, layout.dtype
         metric = jnp.eye(size, dtype=dtype) if size <= _MAX_DENSE_SIZE else jnp.ones(size, dtype)
         step_size = jnp.asarray(self.default_step_size(size), dtype)
@@ -81,10 +82,10 @@ class Autopilot(MetropolisMove):
     def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
         return {}
 
-    def adaptor(self) -> Adaptor:
+    def adaptor(self, density: Density) -> Adaptor:
         return Adaptor(update=Partial(Autopilot._tune, self))
 
-    def num_evaluations(self, params: AutopilotParams) -> jax.Array:
+    def num_evaluations(self, params: AutopilotParams, particle: PyTree) -> jax.Array:
         return params.num_steps
 
     def patience(self, params: AutopilotParams) -> jax.Array:

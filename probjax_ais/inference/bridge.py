@@ -90,6 +90,10 @@ class _BridgeTarget(PowerTarget):
 
     bridge: Bridge
 
+    @property
+    def needs_one_matrix(self) -> bool:
+        return True
+
     def __call__(self, position: PyTree) -> jax.Array:
         @jax.custom_jvp  # The reference knows its gradient, and has loops of unknown length.
         def logdensity(column: jax.Array) -> jax.Array:
@@ -108,6 +112,7 @@ class _BridgeTarget(PowerTarget):
         if isinstance(batch, Rows):
             layout = Layout.of(batch.particles)
             batch = Columns(layout.to_columns(batch.particles), layout, False, batch.batch_size)
+        assert isinstance(batch, Columns)
         model = super().evaluate(batch)
         logprior, loglikelihood = model.values
 

@@ -68,7 +68,7 @@ def of_own_reference(problem: Problem, draws: PyTree) -> Problem:
 
 def begin_with_draws(problem: Problem, draws: PyTree, first: Progress) -> Progress:
     """Start the rounds at the fit: exact draws of the prior need no pilot."""
-    needs_gradients = getattr(problem.move.unpack(), "needs_gradients", False)
+    needs_gradients = problem.move.carries_gradients
     batch = Columns(
         problem.layout.to_columns(draws), problem.layout, needs_gradients, problem.batch_size
     )

@@ -1,13 +1,13 @@
 """Independent runs along a frozen route, in batches. Their mean weight is unbiased for Z."""
 
-import math
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from probjax_ais.core.lanes import when
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select
+from probjax_ais.core.pytrees import PyTree, select
 from probjax_ais.core.run import run
 from probjax_ais.core.status import Status
 from probjax_ais.inference.bridge import Source
@@ -19,6 +19,7 @@ from probjax_ais.population import weights
 from probjax_ais.references.pool import Pool
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import ais
+from probjax_ais.tempering.scheduled import Scheduled
 from probjax_ais.tempering.state import SamplerState
 
 _MAX_STEPS = 2**30
@@ -149,39 +150,18 @@ def _weigh(key: jax.Array, problem: Problem, route: Route, draws: PyTree) -> tup
 def _anneal(key: jax.Array, problem: Problem, route: Route, draws: PyTree) -> tuple[Ends, Health]:
     sampler = problem.sampler(ais, route.source)
     state = problem.screen(sampler.refresh(sampler.init(key, draws)), route.source)
-    kernel = _Scheduled(sampler, route.schedule, route.num_steps)
+    kernel = Scheduled(
+        sampler, Partial(Schedule.at, route.schedule, route.num_steps), route.num_steps
+    )
     _, state = run(key, kernel, (jnp.int32(0), state), None, _MAX_STEPS).state
     return _read(problem, sampler, state)
 
 
 def _read(problem: Problem, sampler: Sampler, state: SamplerState) -> tuple[Ends, Health]:
     assert state.cache is not None
-    log_weights = (state.log_weights + math.log(problem.num_particles)) + state.log_evidence
-    values = state.cache.evaluation.values
+    values, log_weights = state.cache.evaluation.values, state.raw_log_weights
     ends = Ends(state.particles, log_weights, values[1], values[-1], problem.pool_of(state))
     # A batch with no weight is an estimate like any other.
     status = jnp.where(state.status == Status.ZERO_WEIGHTS, jnp.int32(Status.OK), state.status)
     is_imprecise = sampler.finalize(state).status == Status.PRECISION_LOST
     return ends, Health(status, state.ledger.offender, state.nan_share, is_imprecise)
-
-
-@pytree_dataclass
-class _Scheduled:
-    """`ais` for a number of steps that is not known until the program runs."""
-
-    sampler: Sampler
-    schedule: Schedule
-    num_steps: jax.Array
-
-    def step(self, key: jax.Array, state: PyTree, no_params: None) -> tuple[PyTree, None]:
-        index, old = state
-        temperature, params = self.schedule.at(index + 1, self.num_steps)
-        new, _ = self.sampler.step(key, old, params, temperature)
-        # Idle moves cost independent runs only variance, which the tally sees.
-        return (index + 1, new._replace(ledger=new.ledger._replace(idle_steps=jnp.int32(0)))), None
-
-    def status(self, state: PyTree) -> jax.Array:
-        return state[1].status
-
-    def is_done(self, state: PyTree) -> jax.Array:
-        return state[0] >= self.num_steps

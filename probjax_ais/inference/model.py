@@ -13,7 +13,7 @@ from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.inference.supports import Support
 from probjax_ais.moves.density import scalar
 from probjax_ais.population.layout import Layout
-from probjax_ais.population.particles import is_real
+from probjax_ais.population.particles import draw_many, is_real
 
 
 class Reference(NamedTuple):
@@ -122,12 +122,6 @@ def wrap(columns: jax.Array, middles: jax.Array, periods: jax.Array) -> jax.Arra
     """Shift each row by whole periods, to within half of one of its middle."""
     turns = jnp.round((columns - middles[:, None]) / periods[:, None])
     return jnp.where(turns == 0, columns, columns - turns * periods[:, None]).astype(columns.dtype)
-
-
-def draw_many(sample: Callable[[jax.Array], PyTree], key: jax.Array, count: int) -> PyTree:
-    """Call a user's sampler of one particle `count` times."""
-    draws = jax.vmap(sample)(jax.random.split(key, count))
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), draws)  # Not weak.
 
 
 def supports_of_leaves(support: Any, particle: PyTree, where: str = "") -> list[Support | None]:

@@ -11,7 +11,7 @@ from probjax_ais.core.pytrees import PyTree
 from probjax_ais.inference.model import Law, wrap
 from probjax_ais.moves.batch import Columns, Rows
 from probjax_ais.moves.density import Density, PlainDensity, scalar
-from probjax_ais.moves.ensemble import MetropolisEnsemble, Starts
+from probjax_ais.moves.ensemble import Starts, Task
 from probjax_ais.moves.params import MoveParams
 from probjax_ais.moves.random_walk import random_walk
 from probjax_ais.moves.sweep import sweep
@@ -37,7 +37,7 @@ def is_mismatched(key: jax.Array, law: Law, draws: PyTree, batch_size: int | Non
     variances = rough_variances(draws)
     params = MoveParams(jnp.asarray(1.7 / math.sqrt(layout.size)), variances)
     starts = Starts(draws, before, live, Noise.of(key, size).seeds)
-    ensemble = MetropolisEnsemble(random_walk(), density, params, starts, batch_size, False)
+    ensemble = random_walk().ensemble(Task(density, batch_size, False), params, starts)
     moved = sweep(ensemble, live, _NUM_MOVES, False, None)
     assert moved.evaluation is not None
 

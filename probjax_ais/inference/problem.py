@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from probjax_ais.core.packing import Packed, pack
+from probjax_ais.core.packing import pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.inference.bridge import Bridge, Origin, Source
 from probjax_ais.inference.model import Law, Likelihood
 from probjax_ais.moves.batch import Columns
-from probjax_ais.moves.chain import MetropolisMove
+from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import lift, take
@@ -45,7 +45,7 @@ class Problem:
     prior: Law
     likelihood: Likelihood
     own: Law | None
-    move: Packed
+    move: PopulationMove
     anchor: PyTree
     has_likelihood: jax.Array
     reject_nan: ArrayLike
@@ -62,6 +62,10 @@ class Problem:
     def pool_size(self) -> int:
         """How many points a reference is fitted to."""
         return pool_size(self.layout.size, self.num_particles)
+
+    def blank_pool(self) -> Pool | None:
+        """Return room for the points that a reference is fitted to, if references are allowed."""
+        return Pool.blank(self.layout.size, self.pool_size) if self.allows_references else None
 
     def prior_source(self) -> Source:
         """Return the prior as a source."""
@@ -125,6 +129,5 @@ class Problem:
         return bridge.evaluate_source(Columns(columns, layout, False, self.batch_size)).values[0]
 
     def move_cost(self, params: PyTree) -> ArrayLike:
-        """Return the evaluations in one move. A user's counts as two, whatever it does."""
-        move = self.move.unpack()
-        return move.num_evaluations(params) if isinstance(move, MetropolisMove) else 2
+        """Return the evaluations in one move."""
+        return self.move.num_evaluations(params, self.anchor)

@@ -103,16 +103,13 @@ class Progress(NamedTuple):
     def first(cls, problem: Problem, route: Route, num_draws: int) -> "Progress":
         """Return the state before the first round, which will probe `route`."""
         zero, infinity = jnp.zeros((), float), jnp.full((), jnp.inf, float)
-        tally, pool = Tally.empty(problem, num_draws), None
-        if problem.allows_references:
-            pool = Pool.blank(problem.layout.size, problem.pool_size)
         findings = Findings(
             effort=zero,
             prior_length=infinity,
             witnesses=Witnesses.none(problem),
             repairs_left=jnp.int32(MAX_REPAIRS),
             log_floor=-infinity,
-            pool=pool,
+            pool=problem.blank_pool(),
             pool_log_evidence=-infinity,
             first_misfit=-infinity,
             refinements_left=jnp.int32(MAX_REFINEMENTS),
@@ -127,7 +124,7 @@ class Progress(NamedTuple):
             num_batches=jnp.int32(2),
             num_rounds=jnp.int32(0),
             spent=zero,
-            tally=tally,
+            tally=Tally.empty(problem, num_draws),
             status=jnp.int32(Status.OK),
             nan_share=zero,
             findings=findings,

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population.particles import take
+from probjax_ais.tempering.scheduled import between
 
 _MAX_KNOTS = 32
 
@@ -56,15 +57,13 @@ class Schedule(NamedTuple):
             num_knots,
         )
 
-    def at(self, step: jax.Array, num_steps: jax.Array) -> tuple[jax.Array, PyTree]:
+    def at(self, num_steps: jax.Array, step: jax.Array) -> tuple[jax.Array, PyTree]:
         """Return the temperature and params of `step`, counted from 1."""
         knot = jnp.sum(self._last_steps(num_steps) < step)
         start, first_length = (jnp.where(knot > 0, rows[knot - 1], 0) for rows in self[:2])
         end, last_length = self.temperatures[knot], self.lengths[knot]
         share = (self.length * step / num_steps - first_length) / (last_length - first_length)
-        share = jnp.clip(share, 0, 1)
-        between = jnp.where(start > 0, start * (end / start) ** share, end * share)
-        return jnp.where(step >= num_steps, 1, between), take(self.params, knot)
+        return jnp.where(step >= num_steps, 1, between(start, end, share)), take(self.params, knot)
 
     def cost(self, num_steps: jax.Array, move_cost: Callable[[PyTree], ArrayLike]) -> jax.Array:
         """Return the evaluations in one run of `num_steps` steps, that of its start included."""

@@ -12,11 +12,13 @@ from probjax_ais.core.status import Status, first_failure
 from probjax_ais.inference import prior_checks
 from probjax_ais.inference.autopilot import Autopilot
 from probjax_ais.inference.memory import safe_batch_size
-from probjax_ais.inference.model import Law, Likelihood, Skeleton, draw_many, supports_of_leaves
+from probjax_ais.inference.model import Law, Likelihood, Skeleton, supports_of_leaves
 from probjax_ais.inference.problem import Problem, pool_size
 from probjax_ais.moves.batch import Rows
-from probjax_ais.moves.chain import MetropolisMove
+from probjax_ais.moves.continuous import ContinuousMove
 from probjax_ais.moves.custom import custom_move
+from probjax_ais.moves.ensemble import PopulationMove
+from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
 from probjax_ais.population import weights
 from probjax_ais.population.layout import Layout
@@ -33,7 +35,7 @@ class Request:
     loglikelihood: Packed
     sample_prior: Packed
     support: Packed
-    move: Packed | None
+    move: PopulationMove | None
     reference: tuple[Packed, Packed] | None
     reject_nan: bool
     num_draws: int = static()
@@ -62,24 +64,24 @@ class Setup(NamedTuple):
 def set_up(key: jax.Array, request: Request) -> Setup:
     """Check the shapes of a model, draw from its prior, and choose the move."""
     particle = _shape_of_draw("sample_prior", request.sample_prior, key)
-    move = None if request.move is None else request.move.unpack()
-    if not any(leaf.size for leaf in jax.tree.leaves(particle)):
-        move = custom_move(_stay)
-    if move is None or isinstance(move, MetropolisMove):
+    move, size = request.move, population.num_coordinates(particle)
+    if size == 0:
+        move = as_population_move(custom_move(_stay))
+    is_continuous = move is None or isinstance(move, ContinuousMove)
+    if is_continuous:
         Layout.of(jax.eval_shape(population.lift, particle))  # Refuses values that are not real.
-    allows_references = population.is_real(particle) and getattr(move, "any_path", move is None)
+    allows_references = population.is_real(particle) and (move is None or move.any_path)
     supports = tuple(supports_of_leaves(request.support.unpack(), particle))
     skeleton, (leaves, structure) = None, jax.tree.flatten(particle)
-    if not (move is None or isinstance(move, MetropolisMove)):
+    if not (move is None or move.is_built_in):
         supports = (None,) * len(supports)  # A user's move works in the user's coordinates.
-    elif not all(leaf.size for leaf in leaves):
+    elif is_continuous and not all(leaf.size for leaf in leaves):
         skeleton = Skeleton(structure, tuple(leaves))
         supports = tuple(skeleton.strip(supports))
 
     prior = Law(request.logprior, request.sample_prior, supports, skeleton)
     likelihood = Likelihood(request.loglikelihood, prior)
     own = _own_law(key, request, particle, prior, allows_references)
-    size = sum(leaf.size for leaf in jax.tree.leaves(particle))
     count = pool_size(size if allows_references else 0, request.num_particles)
 
     path = PosteriorPath(pack(prior), pack(likelihood))
@@ -106,7 +108,7 @@ def set_up(key: jax.Array, request: Request) -> Setup:
         prior=prior,
         likelihood=likelihood,
         own=own,
-        move=pack(move),
+        move=move,
         anchor=anchor,
         has_likelihood=jnp.array(True),
         allows_references=allows_references,
@@ -123,7 +125,9 @@ def _stay(key: jax.Array, position: PyTree, target: Any) -> PyTree:
 
 
 def _shape_of_draw(name: str, sample: Packed, key: jax.Array) -> PyTree:
-    shapes = jax.eval_shape(lambda key: population.take(draw_many(sample, key, 1), 0), key)
+    shapes = jax.eval_shape(
+        lambda key: population.take(population.draw_many(sample, key, 1), 0), key
+    )
     if not jax.tree.leaves(shapes):
         raise TypeError(f"{name}(key) must return one particle, but returned {shapes!r}.")
     return shapes
@@ -150,7 +154,7 @@ def _own_law(
 
 def _draw_and_check(key: jax.Array, law: Law, count: int, batch_size: int | None) -> Sample:
     draw_key, check_key = jax.random.split(key)
-    drawn = draw_many(law.user_sample, draw_key, count)
+    drawn = population.draw_many(law.user_sample, draw_key, count)
     draws = law.release(drawn)
     is_outside = _marked(map(jnp.isnan, jax.tree.leaves(draws)), count)
     pairs = zip(law.supports, jax.tree.leaves(law.strip(drawn)), strict=True)

@@ -98,13 +98,10 @@ class _Surveyor:
         population = population._replace(log_weights=log_weights)
         params, adaptor = self.sampler.init_params(population), self.sampler.default_adaptation()
         adaptor_state = adaptor.init(population, params)
-        if isinstance(self.problem.move.unpack(), Autopilot):
+        if isinstance(self.problem.move, Autopilot):
             no_info = AutopilotInfo(*jnp.full(2, jnp.nan))
             _, params = adaptor.update(adaptor_state, population, params, no_info)
-        pool = jax.tree.map(
-            lambda x: jnp.zeros((*x.shape[:-1], self.problem.pool_size), x.dtype),
-            self.problem.pool_of(population),
-        )
+        pool = self.problem.blank_pool()
         spent, zero = jnp.asarray(self.problem.num_particles, float), jnp.zeros((), float)
         schedule, status = Schedule.empty(params), self._status(population, params, spent)
         return Survey(
@@ -151,7 +148,7 @@ class _Surveyor:
         return state._replace(status=jnp.where(self.is_done(state), finished, unfinished))
 
     def _max_moves(self, params: PyTree) -> int | jax.Array:
-        move = self.problem.move.unpack()
+        move = self.problem.move
         return move.patience(params) if isinstance(move, Autopilot) else MAX_MOVES // 2
 
     def _status(self, population: SamplerState, params: PyTree, spent: jax.Array) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Positions at which to evaluate a log density, in either of two arrangements."""
+"""Positions at which to evaluate a log density, in any of three arrangements."""
 
 import dataclasses
 from collections.abc import Callable
@@ -9,10 +9,11 @@ import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population import particles as population
+from probjax_ais.population.block import Block
 from probjax_ais.population.fusion import call_with_unrolled_sums
 from probjax_ais.population.layout import Layout
 
-Term: TypeAlias = Callable[[PyTree], jax.Array]
+Term: TypeAlias = Callable[..., jax.Array]
 Differentiate: TypeAlias = Callable[[Term], Callable[[PyTree], tuple[jax.Array, PyTree]]]
 
 
@@ -34,9 +35,14 @@ class Rows:
     particles: PyTree
     batch_size: int | None
 
-    def evaluate(self, term: Term, differentiate: Differentiate = jax.value_and_grad) -> Evaluation:
-        """Evaluate one term at every particle."""
-        return Evaluation((_map(term, self.particles, self.batch_size, axis=0),))
+    def evaluate(
+        self,
+        term: Term,
+        differentiate: Differentiate = jax.value_and_grad,
+        given: tuple[PyTree, ...] = (),
+    ) -> Evaluation:
+        """Evaluate one term at every particle, followed by its rows of the populations `given`."""
+        return Evaluation((_map(term, (self.particles, *given), self.batch_size, axis=0),))
 
     def where(self, keep: jax.Array, substitute: PyTree) -> "Rows":
         """Put `substitute` in place of each particle not marked in `keep`."""
@@ -49,20 +55,35 @@ class Rows:
 
 @dataclasses.dataclass(frozen=True)
 class Columns:
-    """Real particles as a (d, n) matrix. They give gradients too, if `with_gradients`."""
+    """Particles as a (d, n) matrix. Real ones give gradients too, if `with_gradients`."""
 
     matrix: jax.Array
     layout: Layout
     with_gradients: bool
     batch_size: int | None
 
-    def evaluate(self, term: Term, differentiate: Differentiate = jax.value_and_grad) -> Evaluation:
-        """Evaluate one term at every particle. Compilation drops what goes unused."""
-        positions = self.layout.unstack(self.matrix)
+    def evaluate(
+        self,
+        term: Term,
+        differentiate: Differentiate = jax.value_and_grad,
+        given: tuple[PyTree, ...] = (),
+    ) -> Evaluation:
+        """See `Rows.evaluate`. Compilation drops what goes unused."""
+        given = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), given)
+        inputs = self.layout.unstack(self.matrix), *given
         if not self.with_gradients:
-            return Evaluation((_map(term, positions, self.batch_size, axis=-1),))
-        values, gradients = _map(differentiate(term), positions, self.batch_size, axis=-1)
+            return Evaluation((_map(term, inputs, self.batch_size, axis=-1),))
+
+        def value_and_gradient(position: PyTree, *rest: PyTree) -> tuple[jax.Array, PyTree]:
+            return differentiate(lambda x: term(x, *rest))(position)
+
+        values, gradients = _map(value_and_gradient, inputs, self.batch_size, axis=-1)
         return Evaluation((values,), (self.layout.stack(gradients),))
+
+    @property
+    def particles(self) -> PyTree:
+        """The positions, with the particle axis first."""
+        return self.layout.from_columns(self.matrix)
 
     def at(self, matrix: jax.Array) -> "Columns":
         """Return other positions, to be evaluated in the same way."""
@@ -80,10 +101,43 @@ class Columns:
         return self.at(jnp.where(finite, self.matrix, self.layout.to_column(substitute)))
 
 
-Batch: TypeAlias = Rows | Columns
+@dataclasses.dataclass(frozen=True)
+class Embedded:
+    """Positions of one block, each in its own particle of `wholes`. Gradients are the block's."""
+
+    inner: "Batch"
+    block: Block
+    wholes: PyTree
+
+    def evaluate(
+        self,
+        term: Term,
+        differentiate: Differentiate = jax.value_and_grad,
+        given: tuple[PyTree, ...] = (),
+    ) -> Evaluation:
+        """See `Rows.evaluate`."""
+
+        def of_block(part: PyTree, whole: PyTree, *rest: PyTree) -> jax.Array:
+            return term(self.block.put(whole, part), *rest)
+
+        return self.inner.evaluate(of_block, differentiate, (self.wholes, *given))
+
+    def where(self, keep: jax.Array, substitute: PyTree) -> "Embedded":
+        """See `Rows.where`."""
+        inner = self.inner.where(keep, self.block.pick(substitute))
+        return Embedded(inner, self.block, population.where(keep, self.wholes, substitute))
+
+    def without_overflow(self, substitute: PyTree) -> "Embedded":
+        """See `Columns.without_overflow`."""
+        inner = self.inner.without_overflow(self.block.pick(substitute))
+        return Embedded(inner, self.block, self.wholes)
 
 
-def _map(fn: Callable[[PyTree], PyTree], tree: PyTree, batch_size: int | None, axis: int) -> PyTree:
+Batch: TypeAlias = Rows | Columns | Embedded
+
+
+def _map(fn: Callable[..., PyTree], inputs: PyTree, batch_size: int | None, axis: int) -> PyTree:
     return call_with_unrolled_sums(
-        lambda x: population.map_particles(fn, x, batch_size, axis), tree
+        lambda trees: population.map_particles(lambda row: fn(*row), trees, batch_size, axis),
+        inputs,
     )

@@ -12,8 +12,9 @@ from probjax_ais.adaptation.compose import compose_adaptors
 from probjax_ais.core.checks import check_values, is_traced
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.moves.chain import MetropolisMove
-from probjax_ais.moves.metropolis import Landscape, Points
+from probjax_ais.moves.density import Density
+from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.moves.metropolis import MetropolisMove
 from probjax_ais.moves.params import Metric
 from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.population.layout import Layout
@@ -116,7 +117,7 @@ class CrankNicolson(MetropolisMove):
     def default_step_size(self, size: int) -> float:
         return min(2.38 * size ** (-1 / 2), 0.7)
 
-    def params_for(self, layout: Layout, overrides: dict[str, Any]) -> PcnParams:
+    def params_of(self, layout: Layout, overrides: dict[str, Any]) -> PcnParams:
         overrides = dict(overrides)
         mean = overrides.pop("mean", 0.0)
         if np.shape(mean) not in ((), (layout.size,)):
@@ -125,14 +126,14 @@ class CrankNicolson(MetropolisMove):
         check_values("step_size", overrides.get("step_size", 1), lambda v: v <= 1, "at most 1")
         xp = jnp if is_traced(mean) else np
         centres = xp.full(layout.size, mean, layout.dtype), np.zeros((2, layout.size), layout.dtype)
-        return PcnParams(*super().params_for(layout, overrides), *jax.device_put(centres))
+        return PcnParams(*super().params_of(layout, overrides), *jax.device_put(centres))
 
     def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
         overrides = super().rough_overrides(particles)
         return {**overrides, "mean": _rough_centre(particles, overrides["inverse_mass_matrix"])}
 
-    def adaptor(self) -> Adaptor:
-        return compose_adaptors(super().adaptor(), Adaptor(update=_cap_step_size))
+    def adaptor(self, density: Density) -> Adaptor:
+        return compose_adaptors(super().adaptor(density), Adaptor(update=_cap_step_size))
 
     def prepare(self, params: PcnParams, layout: Layout) -> StudentProposal:
         return StudentProposal.of(params, layout, self.degrees_of_freedom)

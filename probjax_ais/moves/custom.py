@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.contract import Adaptor
+from probjax_ais.core.derivatives import refuse_derivatives
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
-from probjax_ais.moves.density import LogDensity
+from probjax_ais.moves.density import Density, LogDensity
 
 
 def custom_move(
@@ -87,6 +88,8 @@ class CustomChain:
     ) -> tuple[PositionState, PyTree]:
         """Apply the user's function once."""
         target = self.target.unpack()
+        if not isinstance(target, Density):  # A sampler guards its own.
+            refuse_derivatives(target(state.position))
         if self.move.params is None:
             output = self.move.fn(key, state.position, target), None
         else:
@@ -96,7 +99,7 @@ class CustomChain:
                 "A custom_move with params must return (position, info), but returned "
                 f"{_describe(output)}."
             )
-        return PositionState(conform(output[0], state.position)), output[1]
+        return PositionState(refuse_derivatives(conform(output[0], state.position))), output[1]
 
     def default_adaptation(self) -> Adaptor:
         """Return the move's adaptor."""

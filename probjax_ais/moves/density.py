@@ -29,6 +29,20 @@ class Density(abc.ABC):
     def terms(self) -> tuple[Term, ...]:
         """Functions from one position to a number."""
 
+    @property
+    def context(self) -> PyTree:
+        """What differs between the n chains that target this density, with a leading axis of n."""
+        return None
+
+    @property
+    def needs_one_matrix(self) -> bool:
+        """Whether it can evaluate only whole, real particles."""
+        return False
+
+    def for_one(self, context: PyTree) -> "Density":
+        """Return the density of the chain that has this row of `context`."""
+        return self
+
     def __call__(self, position: PyTree) -> jax.Array:
         return self.combine(tuple(term(position) for term in self.terms))
 

@@ -1,24 +1,26 @@
-"""One chain for each particle of a population, whatever the move."""
+"""What samplers ask of a move: one chain for each particle of a population."""
 
+import abc
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import jax
-import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, fields_of
-from probjax_ais.moves.batch import Evaluation
-from probjax_ais.moves.chain import MetropolisMove
+from probjax_ais.moves.batch import Columns, Evaluation, Rows
 from probjax_ais.moves.density import Density
-from probjax_ais.moves.metropolis import Landscape, Points, metropolis_step
-from probjax_ais.population import particles as population
-from probjax_ais.population.fusion import sum_rows
 from probjax_ais.population.layout import Layout
-from probjax_ais.population.noise import Noise
+from probjax_ais.population.particles import is_real
 
 Move: TypeAlias = Callable[[Any], Any]
 # The acceptance rate, shape (n,), and the move's own info, with a leading axis of n.
 Report: TypeAlias = tuple[jax.Array, PyTree]
+# Returns a density and a position inside its support. Only users' moves call it.
+Probe: TypeAlias = Callable[[], tuple[Density, PyTree]]
+# Maps where real chains started and ended, and their acceptance rate, to whether they idled.
+IdleTest: TypeAlias = Callable[[PyTree, PyTree, jax.Array], jax.Array]
 
 
 class Starts(NamedTuple):
@@ -37,6 +39,22 @@ class Starts(NamedTuple):
     seeds: tuple[jax.Array, jax.Array]
 
 
+class Task(NamedTuple):
+    """What chains target, and how: `shares_gradients` is whether `read` returns those."""
+
+    density: Density
+    batch_size: int | None
+    shares_gradients: bool
+
+    def evaluate(self, particles: PyTree) -> Evaluation:
+        """Evaluate the density's terms, and their gradients if those are shared."""
+        if not self.shares_gradients:
+            return self.density.evaluate(Rows(particles, self.batch_size))
+        layout = Layout.of(particles)
+        columns = layout.to_columns(particles)
+        return self.density.evaluate(Columns(columns, layout, True, self.batch_size))
+
+
 class Ensemble(Protocol):
     """Chains that advance together, from the states in `start`."""
 
@@ -52,102 +70,51 @@ class Ensemble(Protocol):
         """Return which chains are live, and have a finite gradient or need none."""
 
 
-class MetropolisEnsemble:
-    """A built-in move: arithmetic on whole matrices, and only the density is batched."""
+class PopulationMove(abc.ABC):
+    """A move as samplers apply it, to all particles at once."""
 
-    def __init__(
-        self,
-        move: MetropolisMove,
-        density: Density,
-        params: PyTree,
-        starts: Starts,
-        batch_size: int | None,
-        shares_gradients: bool,
-    ) -> None:
-        particles, evaluation, live, seeds = starts
-        layout = Layout.of(particles)
-        self._move, self._live, self._shares_gradients = move, live, shares_gradients
-        self._noise = Noise(seeds)
-        self._prepared = move.prepare(params, layout)
-        self._landscape = Landscape(density, layout, move.needs_gradients, batch_size)
-        columns = layout.to_columns(particles)
-        if evaluation is None or (move.needs_gradients and not evaluation.gradients):
-            self.start = self._landscape.visit(columns)
-        else:
-            self.start = Points(columns, evaluation)
+    @property
+    def any_path(self) -> bool:
+        """Whether it uses only `target(x)`."""
+        return True
 
-    def advance(self, chains: Points, index: jax.Array) -> tuple[Points, Report]:
-        chains, info = metropolis_step(
-            self._move, self._noise, index, chains, self._prepared, self._landscape, self._live
-        )
-        return chains, (info.acceptance_rate, info)
+    @property
+    def is_built_in(self) -> bool:
+        """Whether it holds none of a user's code."""
+        return True
 
-    def read(self, chains: Points) -> tuple[PyTree, Evaluation | None]:
-        values, gradients = chains.evaluation
-        evaluation = Evaluation(values, gradients if self._shares_gradients else ())
-        return self._landscape.layout.from_columns(chains.columns), evaluation
+    @property
+    def carries_gradients(self) -> bool:
+        """Whether it starts from the gradient of the whole particle, and ends with it."""
+        return False
 
-    def has_gradient(self, chains: Points) -> jax.Array:
-        if not self._move.needs_gradients:
-            return self._live
-        gradients = self._landscape.density.combine(chains.evaluation.gradients)
-        return self._live & jnp.isfinite(sum_rows(gradients))
+    @abc.abstractmethod
+    def ensemble(self, task: Task, params: PyTree, starts: Starts) -> Ensemble:
+        """Return a chain for each of the starts."""
 
+    @abc.abstractmethod
+    def params_for(self, particles: PyTree, overrides: dict[str, Any], probe: Probe) -> PyTree:
+        """Return params for a population of these shapes, or refuse it."""
 
-class KernelEnsemble:
-    """A user's move: its single-chain kernel, mapped over the particles."""
+    @abc.abstractmethod
+    def num_evaluations(self, params: PyTree, particle: PyTree) -> ArrayLike:
+        """Return how often one move evaluates the density or its gradient."""
 
-    def __init__(
-        self,
-        move: Move,
-        density: Density,
-        params: PyTree,
-        starts: Starts,
-        batch_size: int | None,
-    ) -> None:
-        particles, _, live, seeds = starts
-        self._kernel = kernel_of(move, density)
-        self._params, self._particles, self._live = params, particles, live
-        self._batch_size = batch_size
-        self._noise = Noise(seeds)
-        # A kernel may fail or never return at a point of zero density, so a live particle
-        # stands in for each dead one.
-        positions = population.where(live, particles, population.take(particles, jnp.argmax(live)))
-        self.start = population.map_particles(
-            lambda pair: self._kernel.init(*pair), (self._noise.keys(0), positions), batch_size
-        )
-        if not hasattr(self.start, "position"):
-            raise TypeError(
-                "The state of a move's kernel must have a position attribute, but got a "
-                f"{type(self.start).__name__}."
-            )
+    def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
+        """Return first params that suit the scales of a population."""
+        return {}
 
-    def advance(self, chains: PyTree, index: jax.Array) -> tuple[PyTree, Report]:
-        def step(pair: tuple[jax.Array, PyTree]) -> tuple[PyTree, Report]:
-            key, old = pair
-            new, info = self._kernel.step(key, old, self._params)
-            rate = fields_of(info).get("acceptance_rate")
-            if rate is None:
-                changes = jax.tree.map(lambda a, b: jnp.any(a != b), new.position, old.position)
-                rate = jnp.any(jnp.stack(jax.tree.leaves(changes)))
-            return new, (jnp.mean(jnp.asarray(rate, float)), info)
+    def adaptor(self, density: Density) -> Adaptor:
+        """Return what tunes the params."""
+        return Adaptor()
 
-        keys = self._noise.keys(index + 1)
-        return population.map_particles(step, (keys, chains), self._batch_size)
+    def is_in_range(self, particles: PyTree) -> jax.Array | bool:
+        """Return which particles have only categories that the move knows, shape (n,)."""
+        return True
 
-    def read(self, chains: PyTree) -> tuple[PyTree, Evaluation | None]:
-        return population.where(self._live, chains.position, self._particles), None
-
-    def has_gradient(self, chains: PyTree) -> jax.Array:
-        return self._live
-
-
-def kernel_of(move: Move, density: Density) -> Any:
-    """Return the single-chain kernel that `move` makes for `density`."""
-    kernel = move(density)
-    if not (hasattr(kernel, "init") and hasattr(kernel, "step")):
-        raise TypeError(
-            f"move(target) must return a kernel with init and step, but returned {kernel!r}. "
-            "Pass a move such as hmc(), or wrap a function of one particle in custom_move."
-        )
-    return kernel
+    def is_idle(self, test: IdleTest, starts: PyTree, ends: PyTree, report: Report) -> Any:
+        """Whether the chains went next to nowhere; None if they may rightly do so."""
+        # A discrete model may rightly freeze, and a move that proposes nothing may rightly stay.
+        if "acceptance_rate" in fields_of(report[1]) and is_real(starts):
+            return test(starts, ends, report[0])
+        return None

@@ -6,9 +6,9 @@ from typing import ClassVar, NamedTuple
 import jax
 
 from probjax_ais.core.checks import check_count
-from probjax_ais.core.pytrees import pytree_dataclass, static
-from probjax_ais.moves.chain import MetropolisMove
-from probjax_ais.moves.metropolis import Landscape, Points
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.moves.metropolis import MetropolisMove
 from probjax_ais.moves.params import Metric, MoveParams
 from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.population.noise import Noise
@@ -61,7 +61,7 @@ class Hamiltonian(MetropolisMove):
         # A quarter of a period forgets the start; going further only risks leaving a support.
         return min(size ** (-1 / 4), math.pi / 2 / self.num_integration_steps)
 
-    def num_evaluations(self, params: MoveParams) -> int:
+    def num_evaluations(self, params: MoveParams, particle: PyTree) -> int:
         return self.num_integration_steps
 
     def propose(
@@ -108,13 +108,16 @@ class Leapfrog(NamedTuple):
 
     def fly(self, noise: Noise, start: Points, num_steps: int | jax.Array) -> Flight:
         """Integrate from fresh momenta."""
+        layout = self.landscape.layout
+        return self.launch(materialise(noise.normal(layout.size, layout.dtype)), start, num_steps)
+
+    def launch(self, first_momenta: jax.Array, start: Points, num_steps: int | jax.Array) -> Flight:
+        """Integrate from these momenta."""
 
         def step(_: int, phase: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             columns, momenta = phase
             return self._drift(columns, self._kick(momenta, self.landscape.visit(columns), 1.0))
 
-        layout = self.landscape.layout
-        first_momenta = materialise(noise.normal(layout.size, layout.dtype))
         phase = self._drift(start.columns, self._kick(first_momenta, start, 0.5))
         if not (isinstance(num_steps, int) and num_steps == 1):
             phase = jax.lax.fori_loop(0, num_steps - 1, step, phase)
@@ -123,8 +126,11 @@ class Leapfrog(NamedTuple):
     def land(self, flight: Flight) -> tuple[Points, jax.Array]:
         """Return the end of each trajectory, and its fall in kinetic energy."""
         end = self.landscape.visit(flight.columns)
-        last_momenta = self._kick(flight.momenta, end, 0.5)
-        return end, 0.5 * sum_rows(flight.first_momenta**2 - last_momenta**2)
+        return end, 0.5 * sum_rows(flight.first_momenta**2 - self.last_momenta(flight, end) ** 2)
+
+    def last_momenta(self, flight: Flight, end: Points) -> jax.Array:
+        """Return the momenta with which the trajectories land."""
+        return self._kick(flight.momenta, end, 0.5)
 
     def _kick(self, momenta: jax.Array, points: Points, share: float) -> jax.Array:
         return momenta + share * self.stretch * self.metric.whiten(self.landscape.force(points))

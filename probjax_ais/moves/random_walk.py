@@ -5,8 +5,8 @@ from typing import ClassVar
 import jax
 
 from probjax_ais.core.pytrees import pytree_dataclass, static
-from probjax_ais.moves.chain import MetropolisMove
-from probjax_ais.moves.metropolis import Landscape, Points
+from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.moves.metropolis import MetropolisMove
 from probjax_ais.moves.params import Metric
 from probjax_ais.population.fusion import materialise
 from probjax_ais.population.noise import Noise

@@ -1,4 +1,4 @@
-"""Real-valued particles as the columns of one matrix."""
+"""Particles as the columns of one matrix."""
 
 import dataclasses
 import itertools
@@ -24,14 +24,19 @@ class Layout:
 
     @classmethod
     def of(cls, particles: PyTree) -> "Layout":
-        """Return the layout of each particle of a population."""
+        """Return the layout of each particle of a real population."""
         for path, leaf in jax.tree.leaves_with_path(particles):
             if not is_real(leaf):
                 raise TypeError(
                     f"particles{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, but this "
-                    "move or adaptor needs real floating-point values. Convert them, or move "
-                    "discrete values with custom_move."
+                    "move or adaptor needs real floating-point values. Convert them, or give "
+                    "discrete ones a move such as discrete_gibbs, with blocks if they are mixed."
                 )
+        return cls.of_any(particles)
+
+    @classmethod
+    def of_any(cls, particles: PyTree) -> "Layout":
+        """Likewise, for leaves that are all real or all discrete."""
         leaves, structure = jax.tree.flatten(particles)
         return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in leaves))
 
@@ -42,8 +47,15 @@ class Layout:
 
     @property
     def dtype(self) -> Any:
-        """The dtype of the matrix: the widest of the leaves', and at least float32."""
-        return jnp.result_type(jnp.float32, *(leaf.dtype for leaf in self.leaves))
+        """The dtype of the matrix: the widest of the leaves', and at least 32 bits wide."""
+        least = jnp.float32 if is_real(self.leaves) else jnp.int32
+        return jnp.result_type(least, *(leaf.dtype for leaf in self.leaves))
+
+    def as_real(self) -> "Layout":
+        """Return the layout with the default float dtype in every leaf."""
+        dtype = jnp.result_type(float)
+        leaves = tuple(jax.ShapeDtypeStruct(leaf.shape, dtype) for leaf in self.leaves)
+        return Layout(self.structure, leaves)
 
     def stack(self, tree: PyTree) -> jax.Array:
         """Return a population whose leaves have the particle axis last as a (size, n) matrix."""

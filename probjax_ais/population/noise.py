@@ -41,8 +41,21 @@ class Noise(NamedTuple):
         return cls((materialise(first), materialise(second)))
 
     def skip(self, num_rows: int | jax.Array) -> "Noise":
-        """Return the table without its first rows."""
+        """Return the table without its first rows: one count, or any array of shape (..., n)."""
         return self._replace(first_row=self.first_row + jnp.asarray(num_rows, jnp.uint32))
+
+    def for_turn(self, turn: int | jax.Array, num_rows: int) -> "Noise":
+        """Return the table for move number `turn`, if each move uses so many rows."""
+        return self.skip(jnp.asarray(turn, jnp.uint32) * num_rows)._replace(turn=turn)
+
+    def fork(self, index: int) -> "Noise":
+        """Return an independent table, made from pair of rows number `index`."""
+        first, second = (materialise(self.skip(2 * index + row).word()) for row in range(2))
+        return Noise((first, second))
+
+    def word(self) -> jax.Array:
+        """Return the first row as uint32, shape (n,), or (..., n) after such a `skip`."""
+        return _hash(jnp.asarray(self.first_row, jnp.uint32), *self.seeds)
 
     def bits(self, num_rows: int) -> jax.Array:
         """Return the first rows as uint32, shape (num_rows, n)."""
@@ -55,17 +68,25 @@ class Noise(NamedTuple):
 
     def uniform(self, dtype: Any) -> jax.Array:
         """Return the first row as uniform draws from (0, 1], shape (n,)."""
-        return 0.5 + 0.5 * _centred(self.bits(1)[0], dtype)
+        return _unit(self.word(), dtype)
 
     def spread_uniform(self, dtype: Any) -> jax.Array:
         """Like `uniform`, but each particle's draws in successive turns lie evenly apart."""
-        offsets = Noise(self.seeds, _LAST_ROW).bits(1)[0]
+        offsets = Noise(self.seeds, _LAST_ROW).word()
         bits = offsets + jnp.asarray(self.turn, jnp.uint32) * _GOLDEN_RATIO
-        return 0.5 + 0.5 * _centred(bits, dtype)
+        return _unit(bits, dtype)
+
+    def gumbel(self, dtype: Any) -> jax.Array:
+        """Return the first row as finite, standard Gumbel draws, shaped like `word`."""
+        return -jnp.log(-jnp.log(jnp.abs(_centred(self.word(), dtype))))
+
+    def integers(self, num_rows: int, count: int) -> jax.Array:
+        """Return the first rows as integers below `count`, shape (num_rows, n)."""
+        return (self.bits(num_rows) % np.uint32(count)).astype(jnp.int32)
 
     def choose(self, shares: jax.Array) -> jax.Array:
         """Return the first m rows as indices (m, n), drawn by the columns of `shares` (k, m)."""
-        uniforms = materialise(0.5 + 0.5 * _centred(self.bits(shares.shape[1]), shares.dtype))
+        uniforms = materialise(_unit(self.bits(shares.shape[1]), shares.dtype))
         edges = jnp.cumsum(shares, axis=0)[:-1, :, None]
         return sum((uniforms > edge for edge in edges), jnp.zeros(uniforms.shape, jnp.int32))
 
@@ -117,6 +138,10 @@ def _mix(bits: jax.Array) -> jax.Array:
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
     bits = (bits ^ (bits >> 13)) * np.uint32(0xC2B2AE35)
     return bits ^ (bits >> 16)
+
+
+def _unit(bits: jax.Array, dtype: Any) -> jax.Array:
+    return 0.5 + 0.5 * _centred(bits, dtype)
 
 
 def _centred(bits: jax.Array, dtype: Any) -> jax.Array:

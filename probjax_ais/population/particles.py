@@ -11,14 +11,14 @@ from jax.typing import ArrayLike
 from probjax_ais.core.pytrees import PyTree
 
 
-def count(particles: PyTree) -> int:
-    """Return the number of particles, on which all leaves must agree."""
+def count(particles: PyTree, name: str = "particles") -> int:
+    """Return the number of particles, on which all leaves of the argument `name` must agree."""
     shapes = [np.shape(leaf) for leaf in jax.tree.leaves(particles)]
     sizes = {shape[0] if shape else 0 for shape in shapes}
     if len(sizes) != 1 or 0 in sizes:
         raise ValueError(
-            "particles must be arrays that share a leading axis, with one row for each of at "
-            f"least one particle, but got shapes {shapes}."
+            f"{name} must be arrays that share a leading axis of at least one row, but got "
+            f"shapes {shapes}."
         )
     return sizes.pop()
 
@@ -28,9 +28,25 @@ def is_real(particles: PyTree) -> bool:
     return all(jnp.issubdtype(leaf.dtype, jnp.floating) for leaf in jax.tree.leaves(particles))
 
 
+def draw_many(sample: Callable[[jax.Array], PyTree], key: jax.Array, count: int) -> PyTree:
+    """Call a user's sampler of one particle `count` times."""
+    draws = jax.vmap(sample)(jax.random.split(key, count))
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), draws)  # Not weak.
+
+
 def lift(position: PyTree) -> PyTree:
     """Return one particle as a population of one."""
     return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], position)
+
+
+def lower(population: PyTree) -> PyTree:
+    """Undo `lift`."""
+    return jax.tree.map(lambda leaf: leaf[0], population)
+
+
+def num_coordinates(particle: PyTree) -> int:
+    """Return the number of entries in one particle."""
+    return sum(leaf.size for leaf in jax.tree.leaves(particle))
 
 
 def take(tree: PyTree, indices: ArrayLike, axis: int = 0) -> PyTree:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.population.particles import take, where
 
 
 def uniform(num_particles: int) -> jax.Array:
@@ -50,6 +51,11 @@ def log_mean_stderr(log_weights: jax.Array) -> jax.Array:
     """Return the standard error of the log of the mean of independent weights."""
     weights = relative(log_weights)
     return jnp.std(weights, ddof=1) / (jnp.mean(weights) * math.sqrt(len(weights)))
+
+
+def without_zeros(particles: PyTree, log_weights: jax.Array) -> PyTree:
+    """Put the heaviest particle in place of each that has no weight, where a model may fail."""
+    return where(relative(log_weights) > 0, particles, take(particles, jnp.argmax(log_weights)))
 
 
 def average(values: PyTree, weights: jax.Array) -> PyTree:

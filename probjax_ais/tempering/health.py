@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probjax_ais.core.pytrees import PyTree, fields_of
+from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.density import scale
 from probjax_ais.population import weights
 from probjax_ais.population.layout import Layout
-from probjax_ais.population.particles import count, is_real, take
+from probjax_ais.population.particles import count, take
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Target
 from probjax_ais.tempering.state import SamplerInfo, SamplerState
@@ -33,12 +33,17 @@ def num_chains(state: SamplerState, mutation: Mutation) -> jax.Array:
     return jnp.sum(weights.is_live(state.log_weights), dtype=float) / mutation.chain_length
 
 
-def count_idle_steps(state: SamplerState, starts: PyTree, info: SamplerInfo) -> SamplerState:
+def count_idle_steps(
+    state: SamplerState, starts: PyTree, info: SamplerInfo, mutation: Mutation
+) -> SamplerState:
     """Note whether the moves from `starts` to this state went next to nowhere."""
-    # A discrete model may rightly freeze, and a move that proposes nothing may rightly stay.
-    if "acceptance_rate" not in fields_of(info.move) or not is_real(starts):
+    test, report = functools.partial(_is_idle, info.resampled), (info.acceptance_rate, info.move)
+    is_idle = (
+        mutation.move.is_idle(test, starts, state.particles, report) if mutation.num_moves else None
+    )
+    if is_idle is None:
         return state
-    steps = jnp.where(_is_idle(starts, state.particles, info), state.ledger.idle_steps + 1, 0)
+    steps = jnp.where(is_idle, state.ledger.idle_steps + 1, 0)
     return state._replace(ledger=state.ledger._replace(idle_steps=steps))
 
 
@@ -50,8 +55,10 @@ def check_moves(
     mutation: Mutation,
 ) -> SamplerState:
     """Give a population that has just been moved the status that it deserves."""
+    is_in_range = mutation.move.is_in_range(state.particles) if mutation.num_moves else True
     failure = first_failure(
         {
+            Status.UNKNOWN_CATEGORY: ~jnp.all(is_in_range),
             Status.INVALID_GRADIENT: ~jnp.any(has_gradient),
             Status.STUCK: is_stuck(state, mutation, _IDLE_STEPS_TO_STOP),
             Status.SUPPORT_GREW: _has_grown_support(state, before, evaluation),
@@ -60,7 +67,7 @@ def check_moves(
     return state._replace(status=or_else(state.status, failure))
 
 
-def _is_idle(starts: PyTree, ends: PyTree, info: SamplerInfo) -> jax.Array:
+def _is_idle(resampled: jax.Array, starts: PyTree, ends: PyTree, rate: jax.Array) -> jax.Array:
     """Whether real-valued chains went next to nowhere; `ends` may hold all their states."""
     num_chains = count(starts)
     probes = np.linspace(0, num_chains - 1, min(num_chains, _NUM_PROBES)).astype(np.int32)
@@ -70,8 +77,8 @@ def _is_idle(starts: PyTree, ends: PyTree, info: SamplerInfo) -> jax.Array:
     jumps, gaps = after - before, before - jnp.roll(before, len(probes) // 2, axis=1)
     is_short = jnp.all(jnp.sum(jumps**2 - _TIMID_REACH * gaps**2 / 2, axis=1) <= 0)
     # Short steps cost AIS only variance, but they leave resampled copies together.
-    is_timid = info.resampled & (info.acceptance_rate > _TIMID_ACCEPTANCE) & is_short
-    return (info.acceptance_rate < _IDLE_ACCEPTANCE) | is_timid
+    is_timid = resampled & (rate > _TIMID_ACCEPTANCE) & is_short
+    return (rate < _IDLE_ACCEPTANCE) | is_timid
 
 
 def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Array:

@@ -10,10 +10,9 @@ from probjax_ais.core.checks import check_values
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import BLAMES_A_PARTICLE, Status, first_failure, or_else
-from probjax_ais.moves.ensemble import kernel_of
-from probjax_ais.population.layout import Layout
 from probjax_ais.population.particles import count, take
 from probjax_ais.tempering import health
+from probjax_ais.tempering.paths import Target
 from probjax_ais.tempering.state import SamplerInfo, SamplerState, initial_state
 from probjax_ais.tempering.step import TemperingStep
 
@@ -41,23 +40,21 @@ class Sampler(TemperingStep):
         Given neither a step size nor a metric, `smc` sizes a built-in move's metric by the
         spread of the particles. Otherwise the metric starts as the identity.
         """
-        move = self.mutation.move.unpack()
-        if self.mutation.is_built_in:
-            if not overrides and self.selection.scheme is not None:
-                overrides = move.rough_overrides(state.particles)
-            return move.params_for(Layout.of(state.particles), overrides)
-        position = take(state.particles, jnp.argmax(state.log_weights))
-        kernel = kernel_of(move, self.path.at(state.temperature, position))
-        return kernel.init_params(kernel.init(jax.random.key(0), position), **overrides)
+
+        def probe() -> tuple[Target, PyTree]:
+            position = take(state.particles, jnp.argmax(state.log_weights))
+            return self.path.at(state.temperature, position), position
+
+        if not overrides and self.selection.scheme is not None:
+            overrides = self.mutation.move.rough_overrides(state.particles)
+        return self.mutation.move.params_for(state.particles, overrides, probe)
 
     def default_adaptation(self) -> Adaptor:
         """Return the move's adaptor. That of `ais` changes nothing, to keep runs independent."""
         if self.selection.scheme is None:
             return Adaptor()
         start: Any = np.zeros(())
-        return kernel_of(
-            self.mutation.move.unpack(), self.path.at(start, None)
-        ).default_adaptation()
+        return self.mutation.move.adaptor(self.path.at(start, None))
 
     def step(
         self, key: jax.Array, state: SamplerState, params: PyTree, temperature: Any = None

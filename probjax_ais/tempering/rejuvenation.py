@@ -5,6 +5,7 @@ import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure
+from probjax_ais.moves.composed import ComposedInfo
 from probjax_ais.moves.ensemble import Starts
 from probjax_ais.moves.metropolis import MoveInfo
 from probjax_ais.population import weights
@@ -54,14 +55,14 @@ def rejuvenate(
         ledger=state.ledger._replace(has_resampled=state.ledger.has_resampled | selected.resampled),
         cache=cache._replace(evaluation=evaluation),
     )
-    if not mutation.is_built_in:
+    if not mutation.move.is_built_in:
         new = _undo_invalid(
             new, target.combine(evaluation.values), take(state.particles, ancestors)
         )
-    if isinstance(info.move, MoveInfo):
+    if isinstance(info.move, MoveInfo | ComposedInfo):
         num_nan = jnp.round(info.move.nan_rate * health.num_chains(new, mutation) * num_moves)
         new = new._replace(num_nan_proposals=new.num_nan_proposals + num_nan)
-    new = health.count_idle_steps(new, particles, info)
+    new = health.count_idle_steps(new, particles, info, mutation)
     return health.check_moves(new, before, evaluation, moved.has_gradient, mutation), info
 
 

@@ -9,13 +9,11 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_count, check_fraction, check_values
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.packing import pack_function
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.moves.crank_nicolson import pcn
 from probjax_ais.moves.density import LogDensity
 from probjax_ais.moves.ensemble import Move
-from probjax_ais.moves.hamiltonian import hmc, mala
-from probjax_ais.moves.random_walk import random_walk
+from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.moves.sweep import Patience
 from probjax_ais.population.resampling import Scheme, systematic
 from probjax_ais.tempering.kernel import Sampler
@@ -69,7 +67,7 @@ def smc(
         on_nan: Whether a NaN density at a live particle stops the run or zeroes its weight.
 
     Example:
-        >>> from probjax_ais import run
+        >>> from probjax_ais import hmc, run
         >>> kernel = smc(
         ...     lambda x: -x**2 / 2, lambda x: -((x - 2) ** 2) / 2, move=hmc(4), target_ess=0.7
         ... )
@@ -132,7 +130,7 @@ def ais(
     stays where it is, with that weight. The arguments are those of `smc`.
 
     Example:
-        >>> from probjax_ais import run
+        >>> from probjax_ais import mala, run
         >>> kernel = ais(lambda x: -x**2 / 2, lambda x: -((x - 2) ** 2) / 2, move=mala())
         >>> key, draw_key = jax.random.split(jax.random.key(0))
         >>> state = kernel.init(key, jax.random.normal(draw_key, (1024,)))
@@ -170,19 +168,12 @@ def _mutation(
     target_correlation: float | None = None,
 ) -> Mutation:
     return Mutation(
-        move=pack_move(move),
+        move=as_population_move(move),
         patience=None if target_correlation is None else Patience(target_correlation, num_moves),
         num_moves=check_count("num_mcmc_steps", num_moves, minimum=0),
         keep_all=keep_all,
         batch_size=None if batch_size is None else check_count("batch_size", batch_size),
     )
-
-
-def pack_move(move: Move) -> Packed:
-    """Pack the argument `move`."""
-    if any(move is maker for maker in (hmc, mala, pcn, random_walk)):
-        raise TypeError(f"move needs parentheses: write move={move.__name__}().")
-    return pack_function("move", move)
 
 
 def rejects_nan(on_nan: str) -> bool:

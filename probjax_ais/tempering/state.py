@@ -1,5 +1,6 @@
 """The state and info of `smc` and `ais`."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -55,6 +56,12 @@ class SamplerState(NamedTuple):
     num_nan_proposals: jax.Array
     ledger: Ledger
     cache: Cache | None
+
+    @property
+    def raw_log_weights(self) -> jax.Array:
+        """Log weights whose mean weight is the estimate of Z, shape (n,): in `ais`, each run's."""
+        size = self.log_weights.shape[-1]
+        return (self.log_weights + math.log(size)) + self.log_evidence[..., None]
 
     @property
     def log_evidence_stderr(self) -> jax.Array:

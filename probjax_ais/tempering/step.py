@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais.core.derivatives import refuse_derivatives
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.core.status import Status
 from probjax_ais.core.trace import blank
@@ -58,6 +59,7 @@ class TemperingStep:
 
             return _only_if(running, advance_afresh, lambda: state)
 
+        state, params, temperature = refuse_derivatives((state, params, temperature))
         reweighted = self._reweight(state, temperature)
         before, cache = self._locate(state)
         targets = before, self._locate(reweighted.state)[0]
@@ -68,7 +70,8 @@ class TemperingStep:
             )
 
         proceeds = running & (reweighted.state.status == Status.OK)
-        return _only_if(proceeds, resample_and_move, lambda: _halt(state, reweighted, running))
+        outcome = _only_if(proceeds, resample_and_move, lambda: _halt(state, reweighted, running))
+        return refuse_derivatives(outcome)
 
     def _reweight(self, state: SamplerState, temperature: Any) -> Reweighted:
         target, (evaluation, _) = self._locate(state)

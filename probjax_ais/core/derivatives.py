@@ -1,0 +1,34 @@
+"""Refusing derivatives that would be wrong."""
+
+import itertools
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+T = TypeVar("T")
+
+
+def refuse_derivatives(tree: T) -> T:
+    """Return `tree`, but raise if JAX tries to differentiate through it."""
+    leaves, structure = jax.tree.flatten(tree)
+    is_real = [jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact) for leaf in leaves]
+    guarded = iter(_guard(list(itertools.compress(leaves, is_real))))
+    pairs = zip(leaves, is_real, strict=True)
+    return jax.tree.unflatten(structure, [next(guarded) if real else leaf for leaf, real in pairs])
+
+
+@jax.custom_jvp
+def _guard(arrays: list[jax.Array]) -> list[jax.Array]:
+    return arrays
+
+
+@_guard.defjvp
+def _(primals: Any, tangents: Any) -> Any:
+    raise TypeError(
+        "A sampler cannot be differentiated: the derivative would miss the effect of accepting "
+        "and resampling. For the gradient of log Z in a model's hyperparameters, use "
+        "evidence_gradient; for annealing that is differentiable, evidence_lower_bound and "
+        "tune_annealing. To treat draws as constants, put the sampler's inputs through "
+        "jax.lax.stop_gradient."
+    )

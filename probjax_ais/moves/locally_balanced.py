@@ -1,0 +1,104 @@
+"""Changing one site, chosen by how much the change would raise the density."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.checks import check_count
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
+from probjax_ais.moves.discrete import DiscreteMove, Sites, shifted, with_site
+from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.moves.metropolis import MoveInfo, accept, is_invalid
+from probjax_ais.population.noise import Noise
+from probjax_ais.population.particles import num_coordinates
+
+
+def locally_balanced(num_categories: int, *, use_gradient: bool = False) -> DiscreteMove:
+    """Propose a change of one site, in proportion to the square root of its density ratio.
+
+    Staying is an option too, with a ratio of 1. The move is exact either way, and has no params.
+
+    Args:
+        num_categories: As for `discrete_gibbs`.
+        use_gradient: Estimate all the ratios from one gradient, in place of
+            `d * (num_categories - 1)` evaluations. The model must then accept the sites as
+            floats, and should be nearly linear in each one, as Boltzmann machines are.
+
+    Example:
+        >>> chain = locally_balanced(2, use_gradient=True)(lambda x: 40.0 * x[1])
+        >>> key = jax.random.key(0)
+        >>> chain.step(key, chain.init(key, jnp.zeros(3, int)), None)[0].position
+        Array([0, 1, 0], dtype=int32)
+    """
+    return LocallyBalanced(check_count("num_categories", num_categories, minimum=2), use_gradient)
+
+
+@pytree_dataclass
+class LocallyBalanced(DiscreteMove):
+    """See `locally_balanced`. It remembers the log chance of each change, shape (d, K - 1, n)."""
+
+    num_categories: int = static()
+    use_gradient: bool = static()
+
+    def num_evaluations(self, params: None, particle: PyTree) -> int:
+        # The first move at each temperature looks around twice.
+        return 1 + 2 * (1 if self.use_gradient else num_coordinates(particle) * len(self._shifts))
+
+    def look_around(self, points: Points, landscape: Landscape) -> tuple[jax.Array, jax.Array]:
+        """Return half of each change's rise, and the log of their total with that of staying."""
+        rises = (self._estimate if self.use_gradient else self._measure)(points, landscape)
+        scores = jnp.where(is_invalid(rises), -jnp.inf, rises / 2)
+        return scores, jnp.logaddexp(jax.nn.logsumexp(scores, axis=(0, 1)), 0)
+
+    def transition(
+        self, noise: Noise, current: Sites, landscape: Landscape, live: jax.Array
+    ) -> tuple[Sites, MoveInfo]:
+        points, (scores, log_total) = current
+        sites, chains = jnp.arange(len(scores))[:, None], jnp.arange(len(live))
+        options = self._options(points.columns)
+        rows = 2 + self.num_categories * sites[:, None] + options
+        bids = (scores + noise.skip(rows).gumbel(scores.dtype)).reshape(-1, len(live))
+        site, shift = jnp.divmod(jnp.argmax(bids, axis=0), len(self._shifts))
+        changes = live & (jnp.max(bids, axis=0) > noise.skip(1).gumbel(scores.dtype))
+
+        new = jnp.where(changes & (sites == site), options[site, shift, chains], points.columns)
+        proposed = landscape.visit(new)
+        new_scores, new_log_total = surroundings = self.look_around(proposed, landscape)
+        there = scores[site, shift, chains] - log_total
+        back = new_scores[site, len(self._shifts) - 1 - shift, chains] - new_log_total
+        rise = landscape.rise(points.evaluation, proposed.evaluation)
+        accepted, probability = accept(noise, rise + back - there, changes)
+        info = MoveInfo(probability, is_invalid(rise).astype(float))
+        return select(accepted, (proposed, surroundings), current), info
+
+    @property
+    def _shifts(self) -> range:
+        return range(1, self.num_categories)
+
+    def _options(self, columns: jax.Array) -> jax.Array:
+        shifts = jnp.array(self._shifts, columns.dtype)[:, None]
+        return shifted(columns[:, None], shifts, self.num_categories)
+
+    def _measure(self, points: Points, landscape: Landscape) -> jax.Array:
+        options = self._options(points.columns)
+
+        def rise(change: tuple[jax.Array, jax.Array]) -> jax.Array:
+            neighbour = landscape.visit(with_site(points.columns, *change))
+            return landscape.rise(points.evaluation, neighbour.evaluation)
+
+        sites = jnp.repeat(jnp.arange(len(options)), len(self._shifts))
+        return jax.lax.map(rise, (sites, jax.lax.collapse(options, 0, 2))).reshape(options.shape)
+
+    def _estimate(self, points: Points, landscape: Landscape) -> jax.Array:
+        relaxed = dataclasses.replace(
+            landscape, layout=landscape.layout.as_real(), with_gradients=True
+        )
+        try:
+            gradients = relaxed.force(relaxed.visit(points.columns.astype(float)))
+        except (IndexError, TypeError, ValueError) as error:
+            raise TypeError(
+                "use_gradient=True needs a model that accepts its sites as floats and has a "
+                "gradient in them, which one that indexes by them cannot. Leave it out."
+            ) from error
+        return gradients[:, None] * (self._options(points.columns) - points.columns[:, None])

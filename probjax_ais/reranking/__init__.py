@@ -1,0 +1,1 @@
+"""Choosing among candidates by their partition functions, with a certificate."""

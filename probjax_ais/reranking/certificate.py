@@ -1,0 +1,120 @@
+"""From each candidate's weights to a choice, and whether sampling error could overturn it."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.population import moments, weights
+from probjax_ais.population.noise import Noise
+from probjax_ais.reranking.runs import Runs
+
+# Weights that are worth fewer runs, or a smaller share of them, have likely missed larger ones.
+MIN_EFFECTIVE_RUNS, _MIN_ESS = 24, 0.1
+# Partition functions that differ by less than this many roundings are tied.
+_ROUNDINGS = 16
+
+
+class Reranking(NamedTuple):
+    """What `certified_rerank` returns for c candidates. Fields have shape (c,) unless stated.
+
+    Attributes:
+        log_partition: The estimate of each log Z, class size included: -inf for an empty
+            class, and NaN for one that failed.
+        log_partition_stderr: Its standard error.
+        probabilities: The softmax of `log_partition`; NaN if a class failed or all are empty.
+        best: The index of the largest estimate, and of the first among equals, shape ().
+        certified: Whether `best` beats every other class beyond sampling error, shape ().
+        prediction: `best` if certified, and otherwise `fallback`, shape ().
+        lower_bounds: Lower confidence bounds on log Z of `best` less that of each class; +inf
+            for `best` itself and for empty classes.
+        mean_log_weight_gaps: The mean paired difference in log weight between `best` and each
+            class. Only a diagnostic: it leaves out the class sizes, and favours even weights.
+        ess: Each class's effective sample size, as a fraction of the runs.
+        statuses: Each class's `Status` code. Any but OK and ZERO_WEIGHTS means no certificate.
+        num_temperatures: How many the final round used, shape ().
+    """
+
+    log_partition: jax.Array
+    log_partition_stderr: jax.Array
+    probabilities: jax.Array
+    best: jax.Array
+    certified: jax.Array
+    prediction: jax.Array
+    lower_bounds: jax.Array
+    mean_log_weight_gaps: jax.Array
+    ess: jax.Array
+    statuses: jax.Array
+    num_temperatures: jax.Array
+
+
+def certify(
+    key: jax.Array,
+    runs: Runs,
+    log_sizes: jax.Array,
+    fallback: jax.Array,
+    alpha: float,
+    num_bootstrap: int,
+    reject_nan: bool,
+) -> Reranking:
+    """Judge the final round."""
+    log_weights = jnp.where(jnp.isneginf(log_sizes)[:, None], -jnp.inf, runs.log_weights)
+    ess, num_runs = jax.vmap(weights.ess)(log_weights), log_weights.shape[1]
+    statuses = _statuses(runs, log_sizes, ess, reject_nan)
+    is_empty = statuses == Status.ZERO_WEIGHTS
+    has_estimate = (statuses == Status.OK) | (statuses == Status.HEAVY_TAILS) | is_empty
+    log_means = jax.nn.logsumexp(log_weights, axis=1) - math.log(num_runs)
+    log_partition = jnp.where(has_estimate, log_sizes + log_means, jnp.nan)
+    best = jnp.argmax(jnp.where(has_estimate, log_partition, -jnp.inf))
+
+    # The winner was picked from these same runs, so either of a pair could have been tested.
+    rank = int(alpha / 2 * (num_bootstrap + 1))
+    errors = _bootstrap_errors(key, log_weights, num_bootstrap)
+    shortfalls = jnp.nan_to_num(errors - errors[best], nan=jnp.inf, posinf=jnp.inf)
+    margins = jnp.maximum(jax.lax.top_k(shortfalls, rank)[0][:, -1], 0)
+    sizes = 1 + jnp.abs(log_sizes) + jnp.abs(log_means)
+    rounding = _ROUNDINGS * jnp.finfo(sizes.dtype).eps * (sizes + sizes[best]) / 2
+    bounds = log_partition[best] - log_partition - margins - rounding
+    is_rival = (jnp.arange(len(bounds)) != best) & ~is_empty
+    bounds = jnp.where(is_rival, bounds, jnp.inf)
+
+    is_trusted = jnp.all((statuses == Status.OK) | is_empty) | ~jnp.any(is_rival)
+    certified = jnp.isfinite(log_partition[best]) & is_trusted & jnp.all(bounds > 0)
+    return Reranking(
+        log_partition=log_partition,
+        log_partition_stderr=jnp.where(
+            has_estimate, jax.vmap(weights.log_mean_stderr)(log_weights), jnp.nan
+        ),
+        probabilities=jax.nn.softmax(log_partition),
+        best=best,
+        certified=certified,
+        prediction=jnp.where(certified, best, fallback),
+        lower_bounds=bounds,
+        mean_log_weight_gaps=jnp.mean(log_weights[best] - log_weights, axis=1),
+        ess=ess,
+        statuses=statuses,
+        num_temperatures=runs.num_steps,
+    )
+
+
+def _statuses(runs: Runs, log_sizes: jax.Array, ess: jax.Array, reject_nan: bool) -> jax.Array:
+    is_invalid = (runs.met_nan & (not reject_nan)) | ~(log_sizes < jnp.inf)
+    is_thin = ess < max(_MIN_ESS, MIN_EFFECTIVE_RUNS / runs.log_weights.shape[1])
+    early = first_failure(
+        {Status.ZERO_WEIGHTS: jnp.isneginf(log_sizes), Status.INVALID_DENSITY: is_invalid}
+    )
+    # A class in which a pilot found weight is not empty.
+    was_missed = (runs.statuses == Status.ZERO_WEIGHTS) & runs.had_weight
+    late = first_failure({Status.HEAVY_TAILS: is_thin})
+    return or_else(early, or_else(jnp.where(was_missed, Status.OK, runs.statuses), late))
+
+
+def _bootstrap_errors(key: jax.Array, log_weights: jax.Array, num_bootstrap: int) -> jax.Array:
+    """Return how far each resample of the runs moves each log mean weight, shape (c, b)."""
+    num_runs = log_weights.shape[1]
+    picks = Noise.of(key, num_runs).integers(num_bootstrap, num_runs)
+    counts = jax.vmap(lambda row: jnp.zeros(num_runs).at[row].add(1))(picks)
+    shares = jax.nn.softmax(log_weights, axis=1)
+    return jnp.log(moments.product(shares, counts.T))

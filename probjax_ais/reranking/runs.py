@@ -1,0 +1,133 @@
+"""AIS for every candidate: pilots that settle the temperatures, then a fresh round."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.tree_util import Partial
+from jax.typing import ArrayLike
+
+from probjax_ais.annealing.survey import Ruler, anneal
+from probjax_ais.core.lanes import in_any_lane
+from probjax_ais.core.packing import Packed
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
+from probjax_ais.core.status import Status
+from probjax_ais.moves.density import scalar
+from probjax_ais.moves.ensemble import PopulationMove
+from probjax_ais.population import weights
+from probjax_ais.population.particles import count, draw_many, take
+from probjax_ais.tempering.kernel import Sampler
+from probjax_ais.tempering.samplers import ais
+
+_FIRST_STEPS = 8
+
+
+class Runs(NamedTuple):
+    """One round for c candidates, of n runs each.
+
+    Attributes:
+        log_weights: Not normalised, and without the class sizes, shape (c, n).
+        statuses: Shape (c,).
+        met_nan: Whether this round or a pilot met a NaN energy, shape (c,).
+        had_weight: Whether any run of this round or a pilot did, shape (c,).
+        num_steps: The number of temperatures, shape ().
+    """
+
+    log_weights: jax.Array
+    statuses: jax.Array
+    met_nan: jax.Array
+    had_weight: jax.Array
+    num_steps: jax.Array
+
+
+@pytree_dataclass
+class Contest:
+    """The candidates, their energy and base, and the settings of their runs."""
+
+    energy: Packed
+    sample_base: Packed
+    candidates: PyTree
+    move: PopulationMove
+    params: PyTree
+    target_ess: ArrayLike
+    num_runs: int = static()
+    max_steps: int = static()
+    num_mcmc_steps: int = static()
+    batch_size: int | None = static()
+    shares_noise: bool = static()
+
+    def play(self, key: jax.Array, is_empty: jax.Array) -> Runs:
+        """Double the pilots' steps until every class keeps `target_ess`; return the round after.
+
+        The final round is the loop's last turn, so that the sampler is compiled once.
+        """
+        params = self._first_params(key) if self.params is None else self.params
+
+        def turn(carry: tuple[Any, ...]) -> tuple[Any, ...]:
+            index, num_left, num_steps, ruler, old = carry
+            # Under vmap, an input that has finished must not keep the others waiting.
+            num_steps = num_steps * (num_left > 0)
+            temperatures = ruler.divide(num_steps)
+            new, divergences = self._send(
+                jax.random.fold_in(key, index), params, temperatures, num_steps
+            )
+            new = new._replace(
+                met_nan=new.met_nan | old.met_nan, had_weight=new.had_weight | old.had_weight
+            )
+            counts = ~is_empty & (new.statuses == Status.OK)
+            least = jnp.min(jax.vmap(weights.ess)(new.log_weights), where=counts, initial=1)
+            is_settled = (least >= self.target_ess) | (num_left < 2)
+            longer = jnp.where(is_settled, num_steps, jnp.minimum(2 * num_steps, self.max_steps))
+            # A pilot as long as the cap would cost as much as the round, and change little.
+            is_last = is_settled | (longer == self.max_steps)
+            ruler = Ruler.measured(temperatures, jnp.where(counts[:, None], divergences, jnp.nan))
+            return index + 1, num_left - is_last, longer, ruler, select(num_left > 0, new, old)
+
+        size, steps = len(is_empty), jnp.int32(min(_FIRST_STEPS, self.max_steps))
+        never = jnp.zeros(size, bool)
+        nothing = Runs(
+            jnp.zeros((size, self.num_runs)), jnp.zeros(size, jnp.int32), never, never, steps
+        )
+        first = jnp.int32(0), jnp.int32(2), steps, Ruler.first(self.max_steps), nothing
+        return jax.lax.while_loop(lambda carry: in_any_lane(carry[1] > 0), turn, first)[-1]
+
+    def _send(
+        self, key: jax.Array, params: PyTree, temperatures: jax.Array, num_steps: jax.Array
+    ) -> tuple[Runs, jax.Array]:
+        def solve(index: jax.Array, candidate: PyTree) -> tuple[Runs, jax.Array]:
+            draw_key, run_key = jax.random.split(
+                key if self.shares_noise else jax.random.fold_in(key, index)
+            )
+            sampler, draws = self._set_up(draw_key, candidate)
+            state, divergences = anneal(run_key, sampler, draws, params, temperatures, num_steps)
+            met_nan = (state.nan_share > 0) | (state.num_nan_proposals > 0)
+            had_weight = state.log_evidence > -jnp.inf
+            runs = Runs(state.raw_log_weights, state.status, met_nan, had_weight, num_steps)
+            return runs, divergences
+
+        runs, divergences = jax.vmap(solve)(jnp.arange(count(self.candidates)), self.candidates)
+        return runs._replace(num_steps=num_steps), divergences
+
+    def _set_up(self, key: jax.Array, candidate: PyTree) -> tuple[Sampler, PyTree]:
+        sampler = ais(
+            _flat,
+            Partial(_log_weight, self.energy, candidate),
+            move=self.move,  # type: ignore[arg-type]
+            num_mcmc_steps=self.num_mcmc_steps,
+            batch_size=self.batch_size,
+            on_nan="reject",
+        )
+        return sampler, draw_many(lambda key: self.sample_base(key, candidate), key, self.num_runs)
+
+    def _first_params(self, key: jax.Array) -> PyTree:
+        """Take the scales from draws of the first class that no round uses."""
+        sampler, draws = self._set_up(jax.random.fold_in(key, 2**31 - 1), take(self.candidates, 0))
+        return sampler.init_params(sampler.init(key, draws), **self.move.rough_overrides(draws))
+
+
+def _flat(position: PyTree) -> float:
+    return 0.0
+
+
+def _log_weight(energy: Packed, candidate: PyTree, position: PyTree) -> jax.Array:
+    return -scalar("energy", lambda x: energy(x, candidate))(position)

@@ -1,0 +1,58 @@
+"""AIS on a schedule whose length is not known until the program runs."""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass
+from probjax_ais.population import weights
+from probjax_ais.tempering.kernel import Sampler
+from probjax_ais.tempering.state import SamplerState
+
+
+@pytree_dataclass
+class Scheduled:
+    """A kernel whose state is the number of steps taken and the sampler's refreshed state.
+
+    Its info is the step's `divergence`.
+
+    Attributes:
+        at: A callable pytree, from a step counted from 1 to its temperature and params.
+    """
+
+    sampler: Sampler
+    at: Callable[[jax.Array], tuple[jax.Array, PyTree]]
+    num_steps: jax.Array
+
+    def step(self, key: jax.Array, state: PyTree, no_params: None) -> tuple[PyTree, jax.Array]:
+        index, old = state
+        temperature, params = self.at(index + 1)
+        new, _ = self.sampler.step(key, old, params, temperature)
+        # Idle moves cost independent runs only variance, which their weights show.
+        new = new._replace(ledger=new.ledger._replace(idle_steps=jnp.int32(0)))
+        return (index + 1, new), divergence(old, new)
+
+    def status(self, state: PyTree) -> jax.Array:
+        return state[1].status
+
+    def is_done(self, state: PyTree) -> jax.Array:
+        return state[0] >= self.num_steps
+
+
+def divergence(old: SamplerState, new: SamplerState) -> jax.Array:
+    """Return `log(mean(g**2) / mean(g)**2)` for the gains g in weight of the runs that survive.
+
+    The runs count equally. Weighted, a coarse schedule would leave one run to speak for all.
+    """
+    live = weights.is_live(new.log_weights)
+    gains = jnp.where(live, new.log_weights - old.log_weights, -jnp.inf)
+    excess = jnp.expm1(gains - weights.peak(gains))  # Centred, since the gains may all be near 1.
+    relative_variance = jnp.var(excess, where=live) / (1 + jnp.mean(excess, where=live)) ** 2
+    return jnp.log1p(relative_variance)
+
+
+def between(start: jax.Array, end: jax.Array, share: jax.Array) -> jax.Array:
+    """Return the temperature `share` of the way from `start` to `end`; in logs, unless from 0."""
+    share = jnp.clip(share, 0, 1)
+    return jnp.where(start > 0, start * (end / start) ** share, end * share)
