@@ -12,6 +12,7 @@ from scipy import special
 
 import probjax_ais as pa
 from benchmarks.timing import seconds
+from probjax_ais.population.particles import draw_many
 
 SIDE, CRITICAL = 32, math.asinh(1) / 2
 ORDER, COLDEST, LOG_COUNT = 11, 135.0, 110.271727
@@ -22,13 +23,11 @@ def flat(x: jax.Array) -> float:
     return 0.0
 
 
-def draw_many(draw: Callable[[jax.Array], Any], key: jax.Array, count: int) -> Any:
-    return jax.vmap(draw)(jax.random.split(key, count))
-
-
 def repeat(solve: Callable[[jax.Array], Any], num_seeds: int) -> tuple[float, np.ndarray]:
     """Return the mean warm seconds, and the result for each seed."""
-    times, results = zip(*(seconds(solve, jax.random.key(s)) for s in range(num_seeds)), strict=True)
+    times, results = zip(
+        *(seconds(solve, jax.random.key(s)) for s in range(num_seeds)), strict=True
+    )
     return np.mean(times[1:]), np.array(results, float)
 
 
@@ -46,7 +45,7 @@ def kaufman(coupling: np.ndarray, side: int = SIDE) -> np.ndarray:
             for sign in (1, -1)
         ]
     # Above the critical temperature, the first gap counts as negative.
-    total = special.logsumexp(np.stack(logs, -1), axis=-1, b=[1, 1, 1, -1])
+    total = logs[0] + np.log(np.exp(np.stack(logs, -1) - logs[0][..., None]) @ [1, 1, 1, -1])
     return total + side**2 / 2 * np.log(2 * np.sinh(2 * k[..., 0])) - np.log(2)
 
 
@@ -59,11 +58,12 @@ def ising(num_seeds: int) -> None:
         return CRITICAL * jnp.sum(spins * (jnp.roll(spins, 1, 0) + jnp.roll(spins, 1, 1)))
 
     def heat_bath(key: jax.Array, spins: jax.Array, target: pa.Target) -> jax.Array:
-        thresholds = jax.random.logistic(key, spins.shape)
+        chances = jax.nn.sigmoid(2 * CRITICAL * target.temperature * jnp.arange(-4, 5, 2))
+        uniforms = jax.random.uniform(key, spins.shape)
+        least_fields = sum(2 * (uniforms >= chance).astype(jnp.int8) for chance in chances) - 4
         for colour in (is_black, ~is_black):
             field = sum(jnp.roll(spins, shift, axis) for shift in (1, -1) for axis in (0, 1))
-            is_up = thresholds < 2 * CRITICAL * target.temperature * field
-            spins = jnp.where(colour, jnp.where(is_up, 1, -1), spins)
+            spins = jnp.where(colour, 2 * (field >= least_fields).astype(jnp.int8) - 1, spins)
         return spins
 
     def draw(key: jax.Array) -> jax.Array:
@@ -77,7 +77,9 @@ def ising(num_seeds: int) -> None:
             pilot_key, kernel, draw, None, num_steps, num_particles=num_pilot_runs
         ).temperatures
         state = kernel.init(key, draw_many(draw, draw_key, num_runs))
-        result = pa.run(key, kernel, state, None, num_steps, args=(schedule,), collect="log_evidence")
+        result = pa.run(
+            key, kernel, state, None, num_steps, args=(schedule,), collect="log_evidence"
+        )
         return schedule, result.trace["log_evidence"]
 
     elapsed, results = repeat(solve, num_seeds)
@@ -120,12 +122,16 @@ def boltzmann_machine(num_seeds: int) -> None:
 
         elapsed, results = repeat(solve, num_seeds)
         real, reported = np.sqrt(np.mean(results**2, axis=0))
-        print(f"  {name}: error {real:.3f}, reported {reported:.3f}, in {elapsed:.1f} s", flush=True)
+        print(
+            f"  {name}: error {real:.3f}, reported {reported:.3f}, in {elapsed:.1f} s", flush=True
+        )
 
 
 def clashes(square: jax.Array) -> jax.Array:
     """Return how often each symbol stands in each column, shape (column, symbol)."""
-    return jnp.sum(square[:, :, None] == jnp.arange(ORDER, dtype=square.dtype), axis=0, dtype=jnp.int8)
+    return jnp.sum(
+        square[:, :, None] == jnp.arange(ORDER, dtype=square.dtype), axis=0, dtype=jnp.int8
+    )
 
 
 def latin_likelihood(square: jax.Array) -> jax.Array:
