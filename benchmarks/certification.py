@@ -92,7 +92,8 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=1000)
     options = parser.parse_args()
     print(
-        "| Setting | Wrong at a gap of 0.001 | At 0.05 | At 1 | Certified at 1 | Temperatures | ESS | ms |"
+        "| Setting | Wrong at a gap of 0.001 | At 0.05 | At 1 | Certified at 1 "
+        "| Temperatures | ESS | ms |"
     )
     print("|---|" + "--:|" * 7)
     rng, keys = np.random.default_rng(0), jax.random.split(jax.random.key(0), (3, options.trials))

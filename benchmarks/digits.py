@@ -110,7 +110,7 @@ def calibration_error(confidence: np.ndarray, is_right: np.ndarray) -> float:
 def study(num_spins: int, data: list[np.ndarray], axes: Any) -> None:
     """Print the rows of the table for one model, and draw its two panels."""
     images, labels, test_images, test_labels = data
-    weights = train(jax.random.key(0), images, labels, num_spins)
+    weights = jax.block_until_ready(train(jax.random.key(0), images, labels, num_spins))
 
     def time_warm(fn: Any, *args: Any) -> tuple[float, Any]:
         return seconds(fn.lower(*args).compile(), *args[:-1])

@@ -1,5 +1,6 @@
 """Checks for moves of your own."""
 
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from statistics import NormalDist
@@ -12,11 +13,11 @@ import numpy as np
 from probjax_ais.core.checks import check_count, check_key, check_values
 from probjax_ais.core.packing import pack_function
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.core.run import run
-from probjax_ais.core.status import Status
+from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.moves.density import LogDensity
-from probjax_ais.moves.ensemble import Move
+from probjax_ais.moves.ensemble import Move, Starts
 from probjax_ais.population import weights
+from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import draw_many, map_particles
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import ais
@@ -25,8 +26,7 @@ __all__ = ["InvarianceReport", "check_invariance"]
 
 _FALSE_ALARM_RATE = 1e-6
 _MIN_MOVED_SHARE = 0.01
-_MIN_EFFECTIVE_CHAINS = 1000
-_NUM_LANDMARKS = 2048
+_MIN_CHAINS = 1000
 # Coordinates are paired with this many that follow them, which keeps the work linear in d.
 _NUM_NEIGHBOURS = 4
 
@@ -38,13 +38,13 @@ class InvarianceReport(NamedTuple):
         largest_drift: Of any statistic, in standard errors.
         limit: The drift at which the move would have failed.
         moved_share: The share of chains that left their start.
-        num_effective_chains: How many equally weighted chains the test was worth.
+        num_chains: How many chains started from the target.
     """
 
     largest_drift: float
     limit: float
     moved_share: float
-    num_effective_chains: float
+    num_chains: int
 
 
 def check_invariance(
@@ -72,7 +72,7 @@ def check_invariance(
         logdensity: Maps one particle to a number.
         sample: Maps a key to one exact draw of `logdensity`.
         loglikelihood: If given, `logdensity` is the prior, and the target is tempered as in a
-            sampler. The draws are weighted to follow it, so it needs no exact sampler.
+            sampler. The draws are thinned to follow it, so it needs no exact sampler.
         temperature: The power of the likelihood.
         params: Overrides for the move's `init_params`.
         num_chains: More show smaller faults: about `1 / sqrt(num_chains)` of drift is noise.
@@ -90,21 +90,20 @@ def check_invariance(
     """
     check_key(key)
     check_values("temperature", temperature, lambda v: v.ndim == 0 and np.isfinite(v), "finite")
-    num_chains = check_count("num_chains", num_chains, minimum=_MIN_EFFECTIVE_CHAINS)
-    kernel = ais(logdensity, loglikelihood or _flat, move=move)
+    num_chains = check_count("num_chains", num_chains, minimum=_MIN_CHAINS)
+    kernel = ais(logdensity, loglikelihood or _flat, move=move, num_mcmc_steps=0)
     draw_key, run_key = jax.random.split(key)
-    draws = _draw(pack_function("sample", sample), draw_key, _NUM_LANDMARKS + num_chains)
-    first = kernel.init(run_key, jax.tree.map(lambda leaf: leaf[_NUM_LANDMARKS:], draws))
+    draws = _draw(pack_function("sample", sample), draw_key, num_chains)
+    first = kernel.init(run_key, draws)
     move_params = kernel.init_params(first, **(params or {}))
-    landmarks = jax.tree.map(lambda leaf: leaf[:_NUM_LANDMARKS], draws)
     length = check_count("num_moves", num_moves)
-    status, relative, tables = jax.device_get(
-        _follow(run_key, kernel, first, move_params, landmarks, temperature, length)
+    status, live, tables = jax.device_get(
+        _follow(run_key, kernel, first, move_params, temperature, length)
     )
     if status != Status.OK:
         raise AssertionError(f"{Status(status).name}. {Status(status).message}")
     names = [*_coordinate_names(draws), "the log density"]
-    return _judge(relative.astype(float), names, *tables)
+    return _judge(names, *(np.concatenate(table, dtype=float)[:, live] for table in tables))
 
 
 _draw = jax.jit(draw_many, static_argnums=2)
@@ -114,51 +113,61 @@ def _flat(position: PyTree) -> float:
     return 0.0
 
 
-@partial(jax.jit, static_argnums=6)
+@partial(jax.jit, static_argnums=5)
 def _follow(
     key: jax.Array,
     kernel: Sampler,
     first: Any,
     params: PyTree,
-    landmarks: PyTree,
     temperature: jax.Array,
     num_moves: int,
 ) -> Any:
-    """Return the status, the weights, and a table of the landmarks and of each stage."""
+    """Return the status, which chains count, and tables of their starts and two later states."""
+    weighed, _ = kernel.step(key, kernel.refresh(first), params, temperature)
+    assert weighed.cache is not None
+    target = kernel.path.at(weighed.temperature, weighed.cache.anchor)
+    # Rejection, since a test on weighted chains would take rare heavy ones for a drift.
+    chance_key, key = jax.random.split(key)
+    live = jax.random.bernoulli(chance_key, weights.relative(weighed.log_weights))
+    # All in one sweep, as in a sampler's step, so that noise which a move reuses shows.
+    chains = dataclasses.replace(kernel.mutation, num_moves=num_moves, keep_all=True)
+    starts = Starts(first.particles, None, live, Noise.of(key, len(live)).seeds)
+    states = chains.apply(target, params, starts).particles
 
-    def observe(state: Any, info: Any) -> PyTree:
-        return state.particles
-
-    schedule = jnp.full(num_moves, temperature, float)
-    result = run(key, kernel, first, params, num_moves, args=(schedule,), collect={"x": observe})
-    log_weights = result.state.log_weights
-    target = kernel.path.at(schedule[0], jax.tree.map(lambda leaf: leaf[0], first.particles))
+    def after(num_made: int) -> PyTree:
+        return jax.tree.map(lambda leaf: leaf[num_made :: num_moves + 1], states)
 
     def table(particles: PyTree) -> list[jax.Array]:
         leaves = [*jax.tree.leaves(particles), map_particles(target, particles, None)]
         return [leaf.reshape(len(leaf), -1).T for leaf in leaves]
 
-    after_one = jax.tree.map(lambda rows: rows[0], result.trace["x"])
-    stages = landmarks, first.particles, after_one, result.state.particles
-    return result.status, weights.relative(log_weights), [table(stage) for stage in stages]
+    tables = [table(stage) for stage in map(after, (0, 1, num_moves))]
+    failures = {
+        Status.UNKNOWN_CATEGORY: ~jnp.all(chains.move.is_in_range(states)),
+        Status.INVALID_MOVE: jnp.any(live & ~jnp.isfinite(tables[1][-1] + tables[2][-1])),
+    }
+    status = or_else(weighed.status, first_failure(failures))
+    return status, live, tables
 
 
-def _judge(relative: np.ndarray, names: list[str], *tables: list[np.ndarray]) -> InvarianceReport:
-    num_effective = relative.sum() ** 2 / (relative**2).sum()
-    if num_effective < _MIN_EFFECTIVE_CHAINS:
+def _judge(names: list[str], *tables: np.ndarray) -> InvarianceReport:
+    size = tables[0].shape[1]
+    if size < _MIN_CHAINS:
         raise ValueError(
-            f"The weighted draws are worth only {num_effective:.0f} chains, too few to show a "
+            f"Only {size} draws of the prior passed for draws of the target, too few to show a "
             "fault. Lower temperature, use less data, or raise num_chains."
         )
-    landmarks, first, *later = (np.concatenate(table, dtype=float) for table in tables)
-    has_moved = np.any([(rows[:-1] != first[:-1]).any(axis=0) for rows in later], axis=0)
-    moved_share = np.average(has_moved, weights=relative)
+    # The chains that set the ranks are left out of the test, which keeps it exact.
+    num_landmarks = size // 20
+    landmarks = tables[0][:, :num_landmarks]
+    first, *later = (table[:, num_landmarks:] for table in tables)
+    moved_share = np.any([rows[:-1] != first[:-1] for rows in later], axis=(0, 1)).mean()
 
     drifts, before = {}, _ranks(landmarks, first)
     for when, rows in zip(("one move", "the last move"), later, strict=True):
         both = (_statistics(names, ranks) for ranks in (before, _ranks(landmarks, rows)))
         for (name, old), (_, new) in zip(*both, strict=True):
-            changes = relative * (new - old)
+            changes = new - old
             drifts[f"after {when}, {name}"] = changes.sum() / (np.linalg.norm(changes) or 1)
     worst = max(drifts, key=lambda name: abs(drifts[name]))
     limit = -NormalDist().inv_cdf(_FALSE_ALARM_RATE / (2 * len(drifts)))
@@ -172,14 +181,14 @@ def _judge(relative: np.ndarray, names: list[str], *tables: list[np.ndarray]) ->
         raise AssertionError(
             f"The move does not move: {moved_share:.2%} of chains left their start."
         )
-    return InvarianceReport(*map(float, (abs(drifts[worst]), limit, moved_share, num_effective)))
+    return InvarianceReport(float(abs(drifts[worst])), limit, float(moved_share), size)
 
 
 def _ranks(landmarks: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Place each value among its row's landmarks, from -1/2 to 1/2, so that no tail is heavy."""
     pairs = zip(np.sort(landmarks, axis=1), rows, strict=True)
     places = [marks.searchsorted(row) + marks.searchsorted(row, "right") for marks, row in pairs]
-    return np.array(places) / (2 * _NUM_LANDMARKS) - 0.5
+    return np.array(places) / (2 * landmarks.shape[1]) - 0.5
 
 
 def _statistics(names: list[str], ranks: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

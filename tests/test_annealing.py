@@ -49,6 +49,8 @@ def test_one_schedule_pools_many_problems_and_survives_one_without_weight():
         found = jax.device_get(optimize([10.0, 1000.0, np.inf]))
         with pytest.raises(pa.InferenceError, match="INVALID_DENSITY"):
             optimize([10.0, np.nan, 1.0])
+        with pytest.raises(pa.InferenceError, match="ZERO_WEIGHTS"):
+            optimize([np.inf] * 3)
     grid = np.geomspace(1e-8, 1, 10_000)
     speeds = np.sqrt(np.mean([(rate / (1 + rate * grid)) ** 2 for rate in (10, 1000)], axis=0))
     lengths = np.cumsum(speeds * np.gradient(grid))

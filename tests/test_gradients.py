@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.scipy.stats import norm
 from jax.tree_util import Partial
 
 import probjax_ais as pa
@@ -21,6 +20,17 @@ def discrete_prior(value):
     """No weight depends on the value, so plain differentiation would give exactly zero."""
     kernel = pa.ais(lambda k: value * k, lambda k: 1.0 * k, move=pa.discrete_gibbs(2))
     return kernel.step(KEY, kernel.init(KEY, jnp.array([0, 1])), None, 1.0)[0].log_evidence
+
+
+def threshold(value):
+    kernel = pa.ais(normal_prior, lambda x: jnp.where(x < value, 0.0, -jnp.inf), move=pa.mala())
+    return sample(kernel, normals(8), linear(2)).log_evidence
+
+
+def second_derivative(value):
+    state = pa.ais(normal_prior, normal_prior, move=pa.mala()).init(KEY, jnp.ones(8))
+    result = pa.Result(state, *[None] * 4, pa.Status.OK, None, None)
+    return pa.evidence_gradient(KEY, result, *MODEL, {"rate": value, "gain": 1.0})["rate"]
 
 
 def initial_draws(value):
@@ -42,11 +52,13 @@ def one_step(move):
     [
         smc_by_closure,
         discrete_prior,
+        threshold,
+        second_derivative,
         initial_draws,
         one_step(pa.random_walk()),
         one_step(pa.custom_move(walk, params={"step_size": 1.0})),
     ],
-    ids=["smc", "discrete", "draws", "chain", "custom chain"],
+    ids=["smc", "discrete", "threshold", "hessian", "draws", "chain", "custom chain"],
 )
 def test_derivative_of_a_sampler_is_refused(function):
     for transform in (jax.grad, jax.jacfwd):
@@ -143,9 +155,10 @@ def test_evidence_gradient_matches_the_closed_form_though_the_prior_lacks_its_co
 
 def test_edge_that_moves_with_a_hyperparameter_is_refused():
     model = (
-        lambda top, x: jnp.where((x > 0) & (x < top), -jnp.log(top), -jnp.inf),
-        lambda top, x: norm.logpdf(x),
-        lambda top, key: top * jax.random.uniform(key),
+        lambda middle, x: jnp.where(jnp.abs(x - middle) <= 0.5, 0.0, -jnp.inf),
+        lambda middle, x: jnp.sin(x),
+        lambda middle, key: middle + jax.random.uniform(key, minval=-0.49, maxval=0.49),
     )
-    with pytest.raises(ValueError, match="move an edge of the support"):
-        gradient(KEY, 2.0, model)
+    for middle in (0.0, 1e-4, 50.0):
+        with pytest.raises(ValueError, match="move an edge of the support"):
+            gradient(KEY, middle, model)

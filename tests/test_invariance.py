@@ -1,5 +1,8 @@
 """`check_invariance`: every built-in move passes, and broken ones fail."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -97,6 +100,32 @@ def test_nested_blocks_with_a_users_move_pass_in_float64():
         check_invariance(KEY, move, logprior, draw, loglikelihood=loglikelihood, **SIZE)
 
 
+class Lifted(NamedTuple):
+    position: jax.Array
+    velocity: jax.Array
+
+
+class LiftedWalk(NamedTuple):
+    """Keeps the step that it drew in `init` until that is rejected, and then turns round."""
+
+    target: Callable
+
+    def init(self, key, position):
+        return Lifted(position, jax.random.normal(key))
+
+    def init_params(self, state):
+        return None
+
+    def step(self, key, state, params):
+        x, v = state
+        accepts = jax.random.exponential(key) > self.target(x) - self.target(x + v)
+        return Lifted(jnp.where(accepts, x + v, x), jnp.where(accepts, v, -v)), None
+
+
+def test_kernel_that_draws_in_init_passes_inside_a_cycle():
+    check_invariance(KEY, pa.cycle(LiftedWalk), normal_prior, jax.random.normal, **SIZE)
+
+
 def drifting_walk(key, x, target):
     """Its proposal is 20% wider above zero, which its acceptance ratio forgets."""
     return walk(key, x, target, {"step_size": jnp.where(x > 0, 1.2, 1.0)})[0]
@@ -130,8 +159,8 @@ def test_move_that_keeps_marginals_but_breaks_dependence_fails():
         check_invariance(KEY, pa.custom_move(redraw_first), skewed, draw_skewed, **SIZE)
 
 
-def test_users_sound_move_passes_unless_the_weights_leave_too_few_chains():
+def test_users_sound_move_passes_unless_thinning_leaves_too_few_chains():
     arguments = KEY, pa.custom_move(exact_g_draw), normal_prior, jax.random.normal
     check_invariance(*arguments, loglikelihood=observe_two, **SIZE)
-    with pytest.raises(ValueError, match="worth only"):
+    with pytest.raises(ValueError, match="too few to show"):
         check_invariance(*arguments, loglikelihood=observe_two, temperature=1e4, **SIZE)

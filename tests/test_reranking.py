@@ -93,9 +93,12 @@ def test_degenerate_weights_abstain_whatever_the_gap():
 def test_empty_classes_lose_and_nan_abstains():
     tables = RUGGED - [[9], [0], [5]]
     no_states = np.where([[True], [False], [False]], np.inf, tables)
-    for results in (rerank(tables, log_sizes=[-np.inf, 0, 0]), rerank(no_states)):
-        assert np.all(results.prediction == 2) and np.all(results.statuses == [EMPTY, OK, OK])
-        assert not results.probabilities[:, 0].any()
+    for results, prediction in [
+        (rerank(tables, log_sizes=[-np.inf, 0, 0]), 2),
+        (rerank(no_states), -1),
+    ]:
+        assert np.all(results.best == 2) and np.all(results.prediction == prediction)
+        assert np.all(results.statuses == [EMPTY, OK, OK]) and not results.probabilities[:, 0].any()
     assert np.all(rerank(tables, log_sizes=[-np.inf] * 3).prediction == -1)
 
     tables[1, 77] = np.nan
@@ -105,6 +108,20 @@ def test_empty_classes_lose_and_nan_abstains():
         and np.isnan(results.log_partition[:, 1]).all()
     )
     assert np.all(results.best == 0) and np.all(results.prediction == -1)
+
+
+def test_infinite_mass_at_a_neighbour_abstains_though_nan_is_rejected():
+    def energy(p, depth):
+        return jnp.where(p["state"].all(), depth, -2.0 * p["state"].sum())
+
+    def draw(key, depth):
+        return {"state": jax.random.bernoulli(key, 0.5, (20,))}
+
+    options = {"move": pa.blocks({"state": pa.locally_balanced(2)}), "num_runs": 64}
+    result = pa.certified_rerank(
+        KEY, energy, [np.nan, -np.inf], draw, log_cardinality=0, on_nan="reject", **options
+    )
+    assert np.isnan(result.log_partition).tolist() == [False, True] and result.prediction == -1
 
 
 def test_one_continuous_candidate_in_float64_with_nan_rejected():

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from probjax_ais.annealing.survey import Ruler, anneal
 from probjax_ais.core.checks import check_count, check_key, is_traced
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.core.status import InferenceError, Status
+from probjax_ais.core.status import InferenceError, Status, first_failure, or_else
 from probjax_ais.population.particles import count, draw_many
 from probjax_ais.tempering.kernel import Sampler
 
@@ -106,7 +106,7 @@ def _optimize(
     num_rounds = max(_MIN_ROUNDS, (num_steps // _FIRST_STEPS).bit_length() - 1)
     sizes = np.maximum(num_steps >> np.arange(num_rounds, 0, -1), _FIRST_STEPS).astype(np.int32)
 
-    def play(ruler: Ruler, inputs: PyTree) -> tuple[Ruler, jax.Array]:
+    def play(ruler: Ruler, inputs: PyTree) -> tuple[Ruler, PyTree]:
         key, size = inputs
         temperatures = ruler.divide(size)
 
@@ -123,17 +123,15 @@ def _optimize(
             statuses, divergences = jax.vmap(solve)(
                 jax.random.split(key, count(problems)), problems
             )
-        return Ruler.measured(temperatures, divergences), statuses
+        return ruler.measured(temperatures, divergences), (statuses, jnp.isnan(divergences).all())
 
     first = Ruler.first(max(num_steps, _FIRST_STEPS))
-    ruler, statuses = jax.lax.scan(play, first, (jax.random.split(key, num_rounds), sizes))
-    status = _worst(statuses.ravel())
+    ruler, (statuses, was_blind) = jax.lax.scan(
+        play, first, (jax.random.split(key, num_rounds), sizes)
+    )
+    # A pilot without weight only tells nothing.
+    failures = jnp.where(statuses == Status.ZERO_WEIGHTS, jnp.int32(Status.OK), statuses).ravel()
+    nothing_seen = first_failure({Status.ZERO_WEIGHTS: was_blind.all()})
+    status = or_else(failures[jnp.argmax(failures != Status.OK)], nothing_seen)
     temperatures = jnp.where(status == Status.OK, ruler.divide(num_steps)[:num_steps], jnp.nan)
     return OptimizedSchedule(temperatures, ruler.lengths[-1], status)
-
-
-def _worst(statuses: Any) -> jax.Array:
-    """Return the first failure. Pilots without weight only tell nothing, unless all are so."""
-    is_zero = statuses == Status.ZERO_WEIGHTS
-    statuses = jnp.where(is_zero & ~jnp.all(is_zero), jnp.int32(Status.OK), statuses)
-    return statuses[jnp.argmax(statuses != Status.OK)]

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.pytrees import PyTree, select
 from probjax_ais.core.run import run
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.scheduled import Scheduled, between
@@ -36,12 +36,12 @@ class Ruler(NamedTuple):
         lengths = jnp.linspace(0, 1, cap + 1, dtype=float)
         return cls(lengths**_FIRST_POWER, lengths)
 
-    @classmethod
-    def measured(cls, temperatures: jax.Array, divergences: jax.Array) -> "Ruler":
-        """Pool the `divergences` of some problems, shape (m, cap), NaN for a step not taken."""
+    def measured(self, temperatures: jax.Array, divergences: jax.Array) -> "Ruler":
+        """Pool the `divergences` of some problems, shape (m, cap), unless all are NaN."""
         temperatures = jnp.pad(temperatures, (1, 0))
         steps = jnp.sqrt(jnp.nan_to_num(jnp.nanmean(divergences, axis=0)))
-        return cls(temperatures, jnp.pad(jnp.cumsum(steps), (1, 0)) + _LEAST_LENGTH * temperatures)
+        lengths = jnp.pad(jnp.cumsum(steps), (1, 0)) + _LEAST_LENGTH * temperatures
+        return select(jnp.isnan(divergences).all(), self, Ruler(temperatures, lengths))
 
     def divide(self, num_steps: ArrayLike) -> jax.Array:
         """Return the temperatures after `num_steps` steps of equal length, padded with 1."""

@@ -65,7 +65,7 @@ class Kernel(Protocol):
     def init(self, key: jax.Array, *args: Any, **kwargs: Any) -> PyTree:
         """Return the first state."""
 
-    def init_params(self, state: PyTree, **overrides: Any) -> PyTree:
+    def init_params(self, state: PyTree, /, **overrides: Any) -> PyTree:
         """Return params that suit `state`, with some fields overridden."""
 
     def step(

@@ -1,6 +1,7 @@
 """Refusing derivatives that would be wrong."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -18,6 +19,11 @@ def refuse_derivatives(tree: T) -> T:
     return jax.tree.unflatten(structure, [next(guarded) if real else leaf for leaf, real in pairs])
 
 
+def refuse_derivatives_in(function: Callable[[Any], Any], argument: Any) -> None:
+    """Likewise for all that `function` reads, even if only to compare with it."""
+    refuse_derivatives(jax.make_jaxpr(function)(argument).consts)
+
+
 @jax.custom_jvp
 def _guard(arrays: list[jax.Array]) -> list[jax.Array]:
     return arrays
@@ -26,9 +32,9 @@ def _guard(arrays: list[jax.Array]) -> list[jax.Array]:
 @_guard.defjvp
 def _(primals: Any, tangents: Any) -> Any:
     raise TypeError(
-        "A sampler cannot be differentiated: the derivative would miss the effect of accepting "
-        "and resampling. For the gradient of log Z in a model's hyperparameters, use "
-        "evidence_gradient; for annealing that is differentiable, evidence_lower_bound and "
-        "tune_annealing. To treat draws as constants, put the sampler's inputs through "
-        "jax.lax.stop_gradient."
+        "Neither a sampler nor an estimate from its draws can be differentiated: the derivative "
+        "would miss the effect of accepting and resampling. For the gradient of log Z in a "
+        "model's hyperparameters, use evidence_gradient; for annealing that is differentiable, "
+        "evidence_lower_bound and tune_annealing. To treat draws as constants, put the sampler's "
+        "inputs through jax.lax.stop_gradient."
     )

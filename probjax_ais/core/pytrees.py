@@ -68,7 +68,7 @@ def get_field(record: Any, name: str, owner: str) -> Any:
     return fields[name]
 
 
-def replace_params(params: Any, **changes: Any) -> Any:
+def replace_params(params: Any, /, **changes: Any) -> Any:
     """Return a copy of `params` with some of its entries changed."""
     if not changes:
         return params

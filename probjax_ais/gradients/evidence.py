@@ -6,9 +6,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_count, check_key, is_traced
+from probjax_ais.core.derivatives import refuse_derivatives
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.result import Result
@@ -19,8 +21,9 @@ from probjax_ais.population import weights
 from probjax_ais.tempering.posterior import PosteriorPath
 from probjax_ais.tempering.state import SamplerState
 
-# The relative change in hyperparameters at which an edge of the support would be seen to move.
-_NUDGE = 0.02
+# Changes of a hyperparameter, relative to its size or to 1. If it moves an edge of the support,
+# one of them should put some of these many particles outside, and not all.
+_NUDGES, _NUM_PROBES = 0.5 / 8.0 ** np.arange(14), 128
 
 
 def evidence_gradient(
@@ -113,12 +116,13 @@ def _estimate(
     num_prior_draws: int,
     batch_size: int | None,
 ) -> tuple[PyTree, jax.Array]:
+    hyperparameters, posterior = refuse_derivatives((hyperparameters, posterior))
     particles, log_weights, temperature, status = posterior
     draw_key, nudge_key = jax.random.split(key)
     draws = population.draw_many(partial(sample_prior, hyperparameters), draw_key, num_prior_draws)
     particles = weights.without_zeros(particles, log_weights)
 
-    def densities(values: PyTree) -> tuple[jax.Array, jax.Array]:
+    def densities(particles: PyTree, draws: PyTree, values: PyTree) -> tuple[jax.Array, jax.Array]:
         """Return the log posterior at its particles, and the log prior at its draws."""
         path = PosteriorPath(*(pack(partial(f, values)) for f in (logprior, loglikelihood)))
         target = path.at(temperature, population.lower(particles))
@@ -127,30 +131,40 @@ def _estimate(
             population.map_particles(jax.checkpoint(target.logprior), draws, batch_size),
         )
 
-    def surrogate(values: PyTree) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
-        both = densities(values)
-        return jnp.sum(jax.nn.softmax(log_weights) * both[0]) - jnp.mean(both[1]), both
+    def surrogate(values: PyTree) -> jax.Array:
+        logposteriors, logpriors = densities(particles, draws, values)
+        return jnp.sum(jax.nn.softmax(log_weights) * logposteriors) - jnp.mean(logpriors)
 
-    gradient, here = jax.grad(surrogate, has_aux=True)(hyperparameters)
-    nearby = jax.lax.map(densities, _nudged(nudge_key, hyperparameters))
-    edge_moves = jnp.array(False)
-    for old, new in zip(here, nearby, strict=True):
-        # If no particle is left, it is the hyperparameters that have left their own range.
-        is_lost = jnp.isfinite(old) & jnp.isneginf(new) & jnp.isfinite(new).any(1, keepdims=True)
-        edge_moves |= jnp.any(is_lost)
+    gradient = jax.grad(surrogate)(hyperparameters)
+    probes = (
+        population.take(
+            tree, np.linspace(0, population.count(tree) - 1, _NUM_PROBES, dtype=np.int32)
+        )
+        for tree in (particles, draws)
+    )
+    edge_moves = _moves_an_edge(nudge_key, partial(densities, *probes), hyperparameters)
     is_sound = (status == Status.OK) & ~edge_moves
     return jax.tree.map(lambda x: jnp.where(is_sound, x, jnp.nan), gradient), edge_moves
 
 
-def _nudged(key: jax.Array, values: PyTree) -> PyTree:
-    """Return two copies, stacked, with each entry changed a little in opposite directions."""
+def _moves_an_edge(key: jax.Array, densities: Callable[[PyTree], Any], values: PyTree) -> jax.Array:
+    """Whether changing one leaf of `values` takes some points out of a density's support."""
     leaves, structure = jax.tree.flatten(values)
+    steps = [
+        jnp.maximum(jnp.abs(leaf), 1)
+        * jax.random.uniform(key, leaf.shape, leaf.dtype, 0.5, 1)
+        * jax.random.rademacher(jax.random.fold_in(key, 1), leaf.shape, leaf.dtype)
+        for leaf, key in zip(leaves, jax.random.split(key, len(leaves)), strict=True)
+    ]
 
-    def nudge(key: jax.Array, leaf: jax.Array) -> jax.Array:
-        step = (
-            _NUDGE * jnp.where(leaf == 0, 1, leaf) * jax.random.normal(key, leaf.shape, leaf.dtype)
+    def nudged(sizes: jax.Array) -> jax.Array:
+        moved = (
+            x + size.astype(x.dtype) * dx for x, dx, size in zip(leaves, steps, sizes, strict=True)
         )
-        step += _NUDGE * jnp.sign(step) * jnp.abs(leaf)
-        return jnp.stack([leaf + step, leaf - step])
+        return jnp.stack(densities(jax.tree.unflatten(structure, moved)))
 
-    return jax.tree.unflatten(structure, map(nudge, jax.random.split(key, len(leaves)), leaves))
+    sizes = np.kron(np.concatenate([_NUDGES, -_NUDGES])[:, None], np.eye(len(leaves)))
+    logs = jax.lax.map(nudged, jnp.pad(jnp.asarray(sizes, float), ((1, 0), (0, 0))))
+    # If no point is left, it may be the hyperparameter that has left its own range.
+    has_survivors = jnp.isfinite(logs).any(axis=2, keepdims=True)
+    return jnp.any(jnp.isfinite(logs[0]) & jnp.isneginf(logs) & has_survivors)

@@ -47,7 +47,9 @@ def evidence_lower_bound(
     """Return a mean log weight, shape (), whose expectation is at most log Z.
 
     Its gradient, in `annealing` and in anything that `logtarget` depends on, is unbiased for
-    that of the expectation. The arguments are those of `annealed_draws`.
+    that of the expectation, provided that the target's own gradient is continuous. At a kink,
+    as from `abs` or a ReLU, it is not, and can be far off. The arguments are those of
+    `annealed_draws`.
 
     Example:
         >>> bound = partial(evidence_lower_bound, jax.random.key(0), lambda x: -2 * (x - 3) ** 2)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.contract import Adaptor
-from probjax_ais.core.derivatives import refuse_derivatives
+from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_in
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import Status, first_failure
@@ -50,13 +50,14 @@ class Chain:
         """Start the chain at `position`."""
         return self._start(position)
 
-    def init_params(self, state: ChainState, **overrides: Any) -> PyTree:
+    def init_params(self, state: ChainState, /, **overrides: Any) -> PyTree:
         """Return the move's params, with some fields overridden."""
         shapes = jax.eval_shape(lift, state.position)
         return self.move.params_for(shapes, overrides, lambda: (self._task.density, state.position))
 
     def step(self, key: jax.Array, state: ChainState, params: PyTree) -> tuple[ChainState, PyTree]:
         """Make one move."""
+        refuse_derivatives_in(self._task.density, state.position)
         live, seeds = jnp.ones(1, bool), Noise.of(key, 1).seeds
         starts = refuse_derivatives(Starts(lift(state.position), state.evaluation, live, seeds))
         ensemble = self.move.ensemble(self._task, params, starts)

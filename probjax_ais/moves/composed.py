@@ -160,6 +160,8 @@ class _ComposedEnsemble:
         known: Evaluation | None = chains.evaluation
         for i, part in enumerate(move.parts):
             noise = Noise(self._starts.seeds).fork(i)
+            if not part.is_built_in:  # Its init may draw, and must not draw the same again.
+                noise = noise.fork(index)
             task = self._task._replace(density=move.density_for(i, self._task.density, particles))
             starts = Starts(move.pick(i, particles), known, live, noise.seeds)
             ensemble = part.ensemble(task, self._params[i], starts)

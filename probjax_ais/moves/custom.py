@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.contract import Adaptor
-from probjax_ais.core.derivatives import refuse_derivatives
+from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_in
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
 from probjax_ais.moves.density import Density, LogDensity
@@ -78,7 +78,7 @@ class CustomChain:
         """Start the chain at `position`."""
         return PositionState(jax.tree.map(jnp.asarray, position))
 
-    def init_params(self, state: PositionState, **overrides: Any) -> PyTree:
+    def init_params(self, state: PositionState, /, **overrides: Any) -> PyTree:
         """Return the move's params, with some fields overridden."""
         params = replace_params(self.move.params, **overrides)
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
@@ -89,7 +89,7 @@ class CustomChain:
         """Apply the user's function once."""
         target = self.target.unpack()
         if not isinstance(target, Density):  # A sampler guards its own.
-            refuse_derivatives(target(state.position))
+            refuse_derivatives_in(target, state.position)
         if self.move.params is None:
             output = self.move.fn(key, state.position, target), None
         else:

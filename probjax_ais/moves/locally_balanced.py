@@ -1,6 +1,7 @@
 """Changing one site, chosen by how much the change would raise the density."""
 
 import dataclasses
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -34,9 +35,17 @@ def locally_balanced(num_categories: int, *, use_gradient: bool = False) -> Disc
     return LocallyBalanced(check_count("num_categories", num_categories, minimum=2), use_gradient)
 
 
+class _Surroundings(NamedTuple):
+    """Half of each change's rise, shape (d, K - 1, n), and their log total with that of staying."""
+
+    scores: jax.Array
+    log_total: jax.Array
+    num_invalid: jax.Array
+
+
 @pytree_dataclass
 class LocallyBalanced(DiscreteMove):
-    """See `locally_balanced`. It remembers the log chance of each change, shape (d, K - 1, n)."""
+    """See `locally_balanced`."""
 
     num_categories: int = static()
     use_gradient: bool = static()
@@ -45,16 +54,16 @@ class LocallyBalanced(DiscreteMove):
         # The first move at each temperature looks around twice.
         return 1 + 2 * (1 if self.use_gradient else num_coordinates(particle) * len(self._shifts))
 
-    def look_around(self, points: Points, landscape: Landscape) -> tuple[jax.Array, jax.Array]:
-        """Return half of each change's rise, and the log of their total with that of staying."""
+    def look_around(self, points: Points, landscape: Landscape) -> _Surroundings:
         rises = (self._estimate if self.use_gradient else self._measure)(points, landscape)
         scores = jnp.where(is_invalid(rises), -jnp.inf, rises / 2)
-        return scores, jnp.logaddexp(jax.nn.logsumexp(scores, axis=(0, 1)), 0)
+        log_total = jnp.logaddexp(jax.nn.logsumexp(scores, axis=(0, 1)), 0)
+        return _Surroundings(scores, log_total, is_invalid(rises).sum(axis=(0, 1), dtype=float))
 
     def transition(
         self, noise: Noise, current: Sites, landscape: Landscape, live: jax.Array
     ) -> tuple[Sites, MoveInfo]:
-        points, (scores, log_total) = current
+        points, (scores, log_total, num_invalid) = current
         sites, chains = jnp.arange(len(scores))[:, None], jnp.arange(len(live))
         options = self._options(points.columns)
         rows = 2 + self.num_categories * sites[:, None] + options
@@ -64,12 +73,12 @@ class LocallyBalanced(DiscreteMove):
 
         new = jnp.where(changes & (sites == site), options[site, shift, chains], points.columns)
         proposed = landscape.visit(new)
-        new_scores, new_log_total = surroundings = self.look_around(proposed, landscape)
+        new_scores, new_log_total, _ = surroundings = self.look_around(proposed, landscape)
         there = scores[site, shift, chains] - log_total
         back = new_scores[site, len(self._shifts) - 1 - shift, chains] - new_log_total
         rise = landscape.rise(points.evaluation, proposed.evaluation)
         accepted, probability = accept(noise, rise + back - there, changes)
-        info = MoveInfo(probability, is_invalid(rise).astype(float))
+        info = MoveInfo(probability, num_invalid + is_invalid(rise))
         return select(accepted, (proposed, surroundings), current), info
 
     @property

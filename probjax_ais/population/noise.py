@@ -48,7 +48,7 @@ class Noise(NamedTuple):
         """Return the table for move number `turn`, if each move uses so many rows."""
         return self.skip(jnp.asarray(turn, jnp.uint32) * num_rows)._replace(turn=turn)
 
-    def fork(self, index: int) -> "Noise":
+    def fork(self, index: int | jax.Array) -> "Noise":
         """Return an independent table, made from pair of rows number `index`."""
         first, second = (materialise(self.skip(2 * index + row).word()) for row in range(2))
         return Noise((first, second))

@@ -104,9 +104,10 @@ def certified_rerank(
         num_mcmc_steps=num_mcmc_steps,
         batch_size=batch_size,
         shares_noise=bool(common_random_numbers),
+        reject_nan=on_nan == "reject",
     )
     log_sizes = jnp.asarray(log_cardinality, float)
-    return _rerank(key, contest, log_sizes, fallback, float(alpha), num_bootstrap, on_nan)
+    return _rerank(key, contest, log_sizes, fallback, float(alpha), num_bootstrap)
 
 
 def _check_classes(size: int, log_cardinality: ArrayLike, fallback: ArrayLike) -> None:
@@ -124,7 +125,7 @@ def _check_classes(size: int, log_cardinality: ArrayLike, fallback: ArrayLike) -
     )
 
 
-@partial(jax.jit, static_argnums=(4, 5, 6))
+@partial(jax.jit, static_argnums=(4, 5))
 def _rerank(
     key: jax.Array,
     contest: Contest,
@@ -132,11 +133,8 @@ def _rerank(
     fallback: jax.Array,
     alpha: float,
     num_bootstrap: int,
-    on_nan: str,
 ) -> Reranking:
     run_key, bootstrap_key = jax.random.split(key)
     log_sizes = jnp.broadcast_to(log_sizes, (count(contest.candidates),))
     runs = contest.play(run_key, jnp.isneginf(log_sizes))
-    return certify(
-        bootstrap_key, runs, log_sizes, fallback, alpha, num_bootstrap, on_nan == "reject"
-    )
+    return certify(bootstrap_key, runs, log_sizes, fallback, alpha, num_bootstrap)

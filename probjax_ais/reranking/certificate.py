@@ -29,11 +29,13 @@ class Reranking(NamedTuple):
         certified: Whether `best` beats every other class beyond sampling error, shape ().
         prediction: `best` if certified, and otherwise `fallback`, shape ().
         lower_bounds: Lower confidence bounds on log Z of `best` less that of each class; +inf
-            for `best` itself and for empty classes.
+            for `best` itself and for empty classes, and -inf where there is no bound.
         mean_log_weight_gaps: The mean paired difference in log weight between `best` and each
-            class. Only a diagnostic: it leaves out the class sizes, and favours even weights.
+            class, over runs where both have weight. Only a diagnostic: it leaves out the class
+            sizes, and favours even weights.
         ess: Each class's effective sample size, as a fraction of the runs.
-        statuses: Each class's `Status` code. Any but OK and ZERO_WEIGHTS means no certificate.
+        statuses: Each class's `Status` code. Any but OK means no certificate, except in a
+            class whose `log_cardinality` is -inf.
         num_temperatures: How many the final round used, shape ().
     """
 
@@ -57,14 +59,15 @@ def certify(
     fallback: jax.Array,
     alpha: float,
     num_bootstrap: int,
-    reject_nan: bool,
 ) -> Reranking:
     """Judge the final round."""
-    log_weights = jnp.where(jnp.isneginf(log_sizes)[:, None], -jnp.inf, runs.log_weights)
+    is_empty = jnp.isneginf(log_sizes)
+    log_weights = jnp.where(is_empty[:, None], -jnp.inf, runs.log_weights)
     ess, num_runs = jax.vmap(weights.ess)(log_weights), log_weights.shape[1]
-    statuses = _statuses(runs, log_sizes, ess, reject_nan)
-    is_empty = statuses == Status.ZERO_WEIGHTS
-    has_estimate = (statuses == Status.OK) | (statuses == Status.HEAVY_TAILS) | is_empty
+    statuses = _statuses(runs, log_sizes, ess)
+    has_estimate = jnp.isin(
+        statuses, jnp.array([Status.OK, Status.HEAVY_TAILS, Status.ZERO_WEIGHTS])
+    )
     log_means = jax.nn.logsumexp(log_weights, axis=1) - math.log(num_runs)
     log_partition = jnp.where(has_estimate, log_sizes + log_means, jnp.nan)
     best = jnp.argmax(jnp.where(has_estimate, log_partition, -jnp.inf))
@@ -78,10 +81,11 @@ def certify(
     rounding = _ROUNDINGS * jnp.finfo(sizes.dtype).eps * (sizes + sizes[best]) / 2
     bounds = log_partition[best] - log_partition - margins - rounding
     is_rival = (jnp.arange(len(bounds)) != best) & ~is_empty
-    bounds = jnp.where(is_rival, bounds, jnp.inf)
+    bounds = jnp.where(is_rival, jnp.where(jnp.isnan(bounds), -jnp.inf, bounds), jnp.inf)
 
     is_trusted = jnp.all((statuses == Status.OK) | is_empty) | ~jnp.any(is_rival)
     certified = jnp.isfinite(log_partition[best]) & is_trusted & jnp.all(bounds > 0)
+    gaps = log_weights[best] - log_weights
     return Reranking(
         log_partition=log_partition,
         log_partition_stderr=jnp.where(
@@ -92,23 +96,21 @@ def certify(
         certified=certified,
         prediction=jnp.where(certified, best, fallback),
         lower_bounds=bounds,
-        mean_log_weight_gaps=jnp.mean(log_weights[best] - log_weights, axis=1),
+        mean_log_weight_gaps=jnp.mean(gaps, axis=1, where=jnp.isfinite(gaps)),
         ess=ess,
         statuses=statuses,
         num_temperatures=runs.num_steps,
     )
 
 
-def _statuses(runs: Runs, log_sizes: jax.Array, ess: jax.Array, reject_nan: bool) -> jax.Array:
-    is_invalid = (runs.met_nan & (not reject_nan)) | ~(log_sizes < jnp.inf)
-    is_thin = ess < max(_MIN_ESS, MIN_EFFECTIVE_RUNS / runs.log_weights.shape[1])
-    early = first_failure(
-        {Status.ZERO_WEIGHTS: jnp.isneginf(log_sizes), Status.INVALID_DENSITY: is_invalid}
-    )
-    # A class in which a pilot found weight is not empty.
-    was_missed = (runs.statuses == Status.ZERO_WEIGHTS) & runs.had_weight
-    late = first_failure({Status.HEAVY_TAILS: is_thin})
-    return or_else(early, or_else(jnp.where(was_missed, Status.OK, runs.statuses), late))
+def _statuses(runs: Runs, log_sizes: jax.Array, ess: jax.Array) -> jax.Array:
+    least = max(_MIN_ESS, MIN_EFFECTIVE_RUNS / runs.log_weights.shape[1])
+    of_size = {
+        Status.ZERO_WEIGHTS: jnp.isneginf(log_sizes),
+        Status.INVALID_DENSITY: ~jnp.isfinite(log_sizes),
+    }
+    of_weights = {Status.ZERO_WEIGHTS: ess == 0, Status.HEAVY_TAILS: ess < least}
+    return or_else(first_failure(of_size), or_else(runs.statuses, first_failure(of_weights)))
 
 
 def _bootstrap_errors(key: jax.Array, log_weights: jax.Array, num_bootstrap: int) -> jax.Array:

@@ -11,7 +11,7 @@ from probjax_ais.annealing.survey import Ruler, anneal
 from probjax_ais.core.lanes import in_any_lane
 from probjax_ais.core.packing import Packed
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
-from probjax_ais.core.status import Status
+from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.moves.density import scalar
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population import weights
@@ -27,16 +27,12 @@ class Runs(NamedTuple):
 
     Attributes:
         log_weights: Not normalised, and without the class sizes, shape (c, n).
-        statuses: Shape (c,).
-        met_nan: Whether this round or a pilot met a NaN energy, shape (c,).
-        had_weight: Whether any run of this round or a pilot did, shape (c,).
+        statuses: The first failure of a pilot or of this round, shape (c,). Zero weights are none.
         num_steps: The number of temperatures, shape ().
     """
 
     log_weights: jax.Array
     statuses: jax.Array
-    met_nan: jax.Array
-    had_weight: jax.Array
     num_steps: jax.Array
 
 
@@ -55,6 +51,7 @@ class Contest:
     num_mcmc_steps: int = static()
     batch_size: int | None = static()
     shares_noise: bool = static()
+    reject_nan: bool = static()
 
     def play(self, key: jax.Array, is_empty: jax.Array) -> Runs:
         """Double the pilots' steps until every class keeps `target_ess`; return the round after.
@@ -71,23 +68,20 @@ class Contest:
             new, divergences = self._send(
                 jax.random.fold_in(key, index), params, temperatures, num_steps
             )
-            new = new._replace(
-                met_nan=new.met_nan | old.met_nan, had_weight=new.had_weight | old.had_weight
+            new = new._replace(statuses=or_else(old.statuses, new.statuses))
+            counts = (
+                ~is_empty & (new.statuses == Status.OK) & weights.is_live(new.log_weights).any(1)
             )
-            counts = ~is_empty & (new.statuses == Status.OK)
             least = jnp.min(jax.vmap(weights.ess)(new.log_weights), where=counts, initial=1)
             is_settled = (least >= self.target_ess) | (num_left < 2)
             longer = jnp.where(is_settled, num_steps, jnp.minimum(2 * num_steps, self.max_steps))
             # A pilot as long as the cap would cost as much as the round, and change little.
             is_last = is_settled | (longer == self.max_steps)
-            ruler = Ruler.measured(temperatures, jnp.where(counts[:, None], divergences, jnp.nan))
+            ruler = ruler.measured(temperatures, jnp.where(counts[:, None], divergences, jnp.nan))
             return index + 1, num_left - is_last, longer, ruler, select(num_left > 0, new, old)
 
         size, steps = len(is_empty), jnp.int32(min(_FIRST_STEPS, self.max_steps))
-        never = jnp.zeros(size, bool)
-        nothing = Runs(
-            jnp.zeros((size, self.num_runs)), jnp.zeros(size, jnp.int32), never, never, steps
-        )
+        nothing = Runs(jnp.zeros((size, self.num_runs)), jnp.zeros(size, jnp.int32), steps)
         first = jnp.int32(0), jnp.int32(2), steps, Ruler.first(self.max_steps), nothing
         return jax.lax.while_loop(lambda carry: in_any_lane(carry[1] > 0), turn, first)[-1]
 
@@ -100,10 +94,13 @@ class Contest:
             )
             sampler, draws = self._set_up(draw_key, candidate)
             state, divergences = anneal(run_key, sampler, draws, params, temperatures, num_steps)
-            met_nan = (state.nan_share > 0) | (state.num_nan_proposals > 0)
-            had_weight = state.log_evidence > -jnp.inf
-            runs = Runs(state.raw_log_weights, state.status, met_nan, had_weight, num_steps)
-            return runs, divergences
+            status = jnp.where(
+                state.status == Status.ZERO_WEIGHTS, jnp.int32(Status.OK), state.status
+            )
+            status = or_else(
+                status, first_failure({Status.INVALID_DENSITY: state.num_nan_proposals > 0})
+            )
+            return Runs(state.raw_log_weights, status, num_steps), divergences
 
         runs, divergences = jax.vmap(solve)(jnp.arange(count(self.candidates)), self.candidates)
         return runs._replace(num_steps=num_steps), divergences
@@ -111,11 +108,10 @@ class Contest:
     def _set_up(self, key: jax.Array, candidate: PyTree) -> tuple[Sampler, PyTree]:
         sampler = ais(
             _flat,
-            Partial(_log_weight, self.energy, candidate),
+            Partial(_log_weight, self.energy, self.reject_nan, candidate),
             move=self.move,  # type: ignore[arg-type]
             num_mcmc_steps=self.num_mcmc_steps,
             batch_size=self.batch_size,
-            on_nan="reject",
         )
         return sampler, draw_many(lambda key: self.sample_base(key, candidate), key, self.num_runs)
 
@@ -129,5 +125,6 @@ def _flat(position: PyTree) -> float:
     return 0.0
 
 
-def _log_weight(energy: Packed, candidate: PyTree, position: PyTree) -> jax.Array:
-    return -scalar("energy", lambda x: energy(x, candidate))(position)
+def _log_weight(energy: Packed, reject_nan: bool, candidate: PyTree, position: PyTree) -> jax.Array:
+    value = -scalar("energy", lambda x: energy(x, candidate))(position)
+    return jnp.where(jnp.isnan(value), -jnp.inf, value) if reject_nan else value

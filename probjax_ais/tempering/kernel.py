@@ -34,7 +34,7 @@ class Sampler(TemperingStep):
         check_values("temperature", temperature, np.isfinite, "finite")
         return self._init(particles, temperature)
 
-    def init_params(self, state: SamplerState, **overrides: Any) -> PyTree:
+    def init_params(self, state: SamplerState, /, **overrides: Any) -> PyTree:
         """Return the move's params, which all particles share, with some fields overridden.
 
         Given neither a step size nor a metric, `smc` sizes a built-in move's metric by the

@@ -43,13 +43,14 @@ class Scheduled:
 def divergence(old: SamplerState, new: SamplerState) -> jax.Array:
     """Return `log(mean(g**2) / mean(g)**2)` for the gains g in weight of the runs that survive.
 
-    The runs count equally. Weighted, a coarse schedule would leave one run to speak for all.
+    The runs count equally. Weighted, a coarse schedule would leave one run to speak for all. It
+    is NaN unless two survive.
     """
     live = weights.is_live(new.log_weights)
     gains = jnp.where(live, new.log_weights - old.log_weights, -jnp.inf)
     excess = jnp.expm1(gains - weights.peak(gains))  # Centred, since the gains may all be near 1.
     relative_variance = jnp.var(excess, where=live) / (1 + jnp.mean(excess, where=live)) ** 2
-    return jnp.log1p(relative_variance)
+    return jnp.where(jnp.sum(live) > 1, jnp.log1p(relative_variance), jnp.nan)
 
 
 def between(start: jax.Array, end: jax.Array, share: jax.Array) -> jax.Array:

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from probjax_ais.core.derivatives import refuse_derivatives
+from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_in
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.core.status import Status
 from probjax_ais.core.trace import blank
@@ -109,6 +109,7 @@ class TemperingStep:
     def _new_cache(self, state: SamplerState) -> Cache:
         anchor = self.path.find_anchor(Rows(state.particles, self.mutation.batch_size))
         target = self.path.at(state.temperature, anchor)
+        refuse_derivatives_in(target.outputs, state.ledger.offender)
         return Cache(self.mutation.evaluate(target, state.particles), anchor)
 
     def _locate(self, state: SamplerState) -> tuple[Target, Cache]:
