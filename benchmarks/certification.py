@@ -93,7 +93,7 @@ def main() -> None:
     options = parser.parse_args()
     print(
         "| Setting | Wrong at a gap of 0.001 | At 0.05 | At 1 | Certified at 1 "
-        "| Temperatures | ESS | ms |"
+        "| Temperatures | Least ESS, 5% point | ms |"
     )
     print("|---|" + "--:|" * 7)
     rng, keys = np.random.default_rng(0), jax.random.split(jax.random.key(0), (3, options.trials))
@@ -106,7 +106,7 @@ def main() -> None:
             cells.append(f"{np.mean(results.certified & (results.best != best)):.1%}")
         print(
             f"| {name} | {' | '.join(cells)} | {np.mean(results.prediction == best):.1%} "
-            f"| {results.num_temperatures.mean():.0f} | {results.ess.min(axis=1).mean():.2f} "
+            f"| {results.num_temperatures.mean():.0f} | {np.quantile(results.ess.min(axis=1), 0.05):.2f} "
             f"| {1000 * elapsed / options.trials:.1f} |",
             flush=True,
         )

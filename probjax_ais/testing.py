@@ -18,7 +18,7 @@ from probjax_ais.moves.density import LogDensity
 from probjax_ais.moves.ensemble import Move, Starts
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
-from probjax_ais.population.particles import draw_many, map_particles
+from probjax_ais.population.particles import draw_many, map_particles, num_coordinates
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import ais
 
@@ -27,6 +27,7 @@ __all__ = ["InvarianceReport", "check_invariance"]
 _FALSE_ALARM_RATE = 1e-6
 _MIN_MOVED_SHARE = 0.01
 _MIN_CHAINS = 1000
+_QUANTILES = 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98
 # Coordinates are paired with this many that follow them, which keeps the work linear in d.
 _NUM_NEIGHBOURS = 4
 
@@ -56,7 +57,7 @@ def check_invariance(
     loglikelihood: LogDensity | None = None,
     temperature: float = 0.6,
     params: Mapping[str, Any] | None = None,
-    num_chains: int = 100_000,
+    num_chains: int | None = None,
     num_moves: int = 16,
 ) -> InvarianceReport:
     """Check that a move leaves its target invariant, and that it moves.
@@ -75,7 +76,8 @@ def check_invariance(
             sampler. The draws are thinned to follow it, so it needs no exact sampler.
         temperature: The power of the likelihood.
         params: Overrides for the move's `init_params`.
-        num_chains: More show smaller faults: about `1 / sqrt(num_chains)` of drift is noise.
+        num_chains: More show smaller faults, down to about `4 / sqrt(num_chains)` in a
+            probability. By default 500,000, or as few as 20,000 for large particles.
         num_moves: The length of each chain.
 
     Raises:
@@ -90,10 +92,14 @@ def check_invariance(
     """
     check_key(key)
     check_values("temperature", temperature, lambda v: v.ndim == 0 and np.isfinite(v), "finite")
+    sample = pack_function("sample", sample)
+    if num_chains is None:
+        size = max(num_coordinates(jax.eval_shape(sample.__call__, key)), 1)
+        num_chains = int(np.clip(2_000_000 // size, 20_000, 500_000))
     num_chains = check_count("num_chains", num_chains, minimum=_MIN_CHAINS)
     kernel = ais(logdensity, loglikelihood or _flat, move=move, num_mcmc_steps=0)
     draw_key, run_key = jax.random.split(key)
-    draws = _draw(pack_function("sample", sample), draw_key, num_chains)
+    draws = _draw(sample, draw_key, num_chains)
     first = kernel.init(run_key, draws)
     move_params = kernel.init_params(first, **(params or {}))
     length = check_count("num_moves", num_moves)
@@ -195,9 +201,11 @@ def _statistics(names: list[str], ranks: np.ndarray) -> Iterator[tuple[str, np.n
     for index, (name, row) in enumerate(zip(names, ranks, strict=True)):
         yield f"the location of {name}", row
         yield f"the spread of {name}", row**2
-        yield f"the skew of {name}", row * (row**2 - 0.15)
-        yield f"the lower tail of {name}", 1.0 * (row < -0.48)
-        yield f"the upper tail of {name}", 1.0 * (row > 0.48)
+        for quantile in _QUANTILES:
+            yield (
+                f"the share of {name} below its {quantile:.0%} point",
+                1.0 * (row < quantile - 0.5),
+            )
         for other in range(index + 1, min(index + 1 + _NUM_NEIGHBOURS, len(names))):
             yield f"the dependence of {name} and {names[other]}", row * ranks[other]
 

@@ -1,6 +1,7 @@
 """Gibbs and Metropolis sweeps over the sites of integer particles."""
 
 import abc
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -48,39 +49,69 @@ def discrete_metropolis(num_categories: int) -> DiscreteMove:
 
 
 class _Choice(NamedTuple):
-    """One site's values in n chains, the density's terms with them, and a count of NaN."""
+    """One site's values in n chains, and the density's terms with them."""
 
     values: jax.Array
     evaluation: Evaluation
+
+
+class _Trials(NamedTuple):
+    """The chains with the last value that was tried, and a count of those that were invalid.
+
+    Each trial overwrites the last, so that no update copies the matrix.
+    """
+
+    columns: jax.Array
     num_invalid: jax.Array
+
+
+@dataclasses.dataclass(frozen=True)
+class _Site:
+    index: jax.Array
+    old: _Choice
+    landscape: Landscape
+
+    def attempt(self, trials: _Trials, values: jax.Array) -> tuple[_Trials, _Choice, jax.Array]:
+        """Evaluate these values; also return the rise in log density from the old ones."""
+        columns, evaluation = self.landscape.visit(with_site(trials.columns, self.index, values))
+        rise = self.landscape.rise(self.old.evaluation, evaluation)
+        return (
+            _Trials(columns, trials.num_invalid + is_invalid(rise)),
+            _Choice(values, evaluation),
+            rise,
+        )
 
 
 class _Sweep(DiscreteMove):
     @abc.abstractmethod
     def choose(
-        self, noise: Noise, old: _Choice, evaluate: Any, landscape: Landscape, live: jax.Array
-    ) -> _Choice:
-        """Update a site, using `num_categories` rows. `evaluate` maps its values to the terms."""
+        self, noise: Noise, site: _Site, trials: _Trials, live: jax.Array
+    ) -> tuple[_Trials, _Choice]:
+        """Update a site, using `num_categories` rows of noise."""
 
     def transition(
         self, noise: Noise, current: Sites, landscape: Landscape, live: jax.Array
     ) -> tuple[Sites, MoveInfo]:
-        def update(site: jax.Array, carry: tuple[Points, MoveInfo]) -> tuple[Points, MoveInfo]:
-            (columns, evaluation), (num_changed, num_invalid) = carry
-            old = _Choice(materialise(columns[site]), evaluation, num_invalid)
+        def update(index: jax.Array, carry: tuple[_Trials, Evaluation]) -> Any:
+            trials, evaluation = carry
+            # Read from the start of the sweep, which leaves the matrix free to be overwritten.
+            site = _Site(index, _Choice(first[index], evaluation), landscape)
+            trials, new = self.choose(
+                noise.for_turn(index, self.num_categories), site, trials, live
+            )
+            return trials._replace(
+                columns=with_site(trials.columns, index, new.values)
+            ), new.evaluation
 
-            def evaluate(values: jax.Array) -> Evaluation:
-                return landscape.visit(with_site(columns, site, values)).evaluation
-
-            rows = noise.for_turn(site, self.num_categories)
-            new = self.choose(rows, old, evaluate, landscape, live)
-            points = Points(with_site(columns, site, new.values), new.evaluation)
-            return points, MoveInfo(num_changed + (new.values != old.values), new.num_invalid)
-
-        size, zeros = landscape.layout.size, jnp.zeros(len(live), float)
-        carry = current[0], MoveInfo(zeros, zeros)
-        points, info = jax.lax.fori_loop(0, size, update, carry) if size else carry
-        return (points, None), info._replace(acceptance_rate=info.acceptance_rate / max(size, 1))
+        first, evaluation = current[0]
+        carry = _Trials(first, jnp.zeros(len(live), float)), evaluation
+        trials, evaluation = (
+            jax.lax.fori_loop(0, len(first), update, carry) if len(first) else carry
+        )
+        share_changed = jnp.sum(trials.columns != first, axis=0, dtype=float) / max(len(first), 1)
+        return (Points(trials.columns, evaluation), None), MoveInfo(
+            share_changed, trials.num_invalid
+        )
 
 
 @pytree_dataclass
@@ -93,22 +124,20 @@ class Gibbs(_Sweep):
         return num_coordinates(particle) * (self.num_categories - 1)
 
     def choose(
-        self, noise: Noise, old: _Choice, evaluate: Any, landscape: Landscape, live: jax.Array
-    ) -> _Choice:
+        self, noise: Noise, site: _Site, trials: _Trials, live: jax.Array
+    ) -> tuple[_Trials, _Choice]:
         # The highest log density plus Gumbel noise is an exact draw, found in constant memory.
-        def challenge(shift: int | jax.Array, best: tuple[jax.Array, _Choice]) -> Any:
-            values = shifted(old.values, shift, self.num_categories)
-            evaluation = evaluate(values)
-            rise = landscape.rise(old.evaluation, evaluation)
+        def challenge(shift: int | jax.Array, carry: tuple[_Trials, _Choice, jax.Array]) -> Any:
+            values = shifted(site.old.values, shift, self.num_categories)
+            trials, choice, rise = site.attempt(carry[0], values)
             score = rise + noise.skip(values).gumbel(rise.dtype)
-            wins = materialise(live & ~is_invalid(rise) & (score > best[0]))
-            score, new = select(wins, (score, _Choice(values, evaluation, best[1][2])), best)
-            return score, new._replace(num_invalid=new.num_invalid + is_invalid(rise))
+            wins = materialise(live & ~is_invalid(rise) & (score > carry[2]))
+            return trials, *select(wins, (choice, score), carry[1:])
 
-        first = noise.skip(old.values).gumbel(old.num_invalid.dtype), old
+        first = trials, site.old, noise.skip(site.old.values).gumbel(trials.num_invalid.dtype)
         if self.num_categories == 2:
-            return challenge(1, first)[1]
-        return jax.lax.fori_loop(1, self.num_categories, challenge, first)[1]
+            return challenge(1, first)[:2]
+        return jax.lax.fori_loop(1, self.num_categories, challenge, first)[:2]
 
 
 @pytree_dataclass
@@ -121,11 +150,9 @@ class SiteMetropolis(_Sweep):
         return num_coordinates(particle)
 
     def choose(
-        self, noise: Noise, old: _Choice, evaluate: Any, landscape: Landscape, live: jax.Array
-    ) -> _Choice:
+        self, noise: Noise, site: _Site, trials: _Trials, live: jax.Array
+    ) -> tuple[_Trials, _Choice]:
         # The present value may come up too, or a flat target would only flip back and forth.
-        values = noise.skip(1).integers(1, self.num_categories)[0].astype(old.values.dtype)
-        evaluation = evaluate(values)
-        rise = landscape.rise(old.evaluation, evaluation)
-        kept = select(accept(noise, rise, live)[0], (values, evaluation), old[:2])
-        return _Choice(*kept, old.num_invalid + is_invalid(rise))
+        values = noise.skip(1).integers(1, self.num_categories)[0].astype(site.old.values.dtype)
+        trials, choice, rise = site.attempt(trials, values)
+        return trials, select(accept(noise, rise, live)[0], choice, site.old)

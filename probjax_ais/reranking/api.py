@@ -60,7 +60,7 @@ def certified_rerank(
         fallback: The prediction without a certificate: -1, or your model's own choice.
         common_random_numbers: Whether all candidates share their random numbers, so that much
             of the error cancels between similar ones.
-        target_ess: Pilots add temperatures until every class keeps this fraction of its runs.
+        target_ess: Pilots choose enough temperatures to keep this fraction of each class's runs.
         num_mcmc_steps: The moves at each temperature.
         params: The move's. By default, its own, with the scales of the first class's base.
         batch_size: Evaluate each class at no more than this many points at once.

@@ -20,6 +20,8 @@ from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import ais
 
 _FIRST_STEPS = 8
+# The final round's length is predicted from a pilot at most this many times too short.
+_MAX_EXTRAPOLATION, _MARGIN = 2.3, 1.2
 
 
 class Runs(NamedTuple):
@@ -54,7 +56,7 @@ class Contest:
     reject_nan: bool = static()
 
     def play(self, key: jax.Array, is_empty: jax.Array) -> Runs:
-        """Double the pilots' steps until every class keeps `target_ess`; return the round after.
+        """Lengthen pilots until one shows what keeps `target_ess`; return the round after it.
 
         The final round is the loop's last turn, so that the sampler is compiled once.
         """
@@ -72,11 +74,8 @@ class Contest:
             counts = (
                 ~is_empty & (new.statuses == Status.OK) & weights.is_live(new.log_weights).any(1)
             )
-            least = jnp.min(jax.vmap(weights.ess)(new.log_weights), where=counts, initial=1)
-            is_settled = (least >= self.target_ess) | (num_left < 2)
-            longer = jnp.where(is_settled, num_steps, jnp.minimum(2 * num_steps, self.max_steps))
-            # A pilot as long as the cap would cost as much as the round, and change little.
-            is_last = is_settled | (longer == self.max_steps)
+            longer, is_last = self._next_length(num_steps, new.log_weights, counts)
+            is_last |= num_left < 2
             ruler = ruler.measured(temperatures, jnp.where(counts[:, None], divergences, jnp.nan))
             return index + 1, num_left - is_last, longer, ruler, select(num_left > 0, new, old)
 
@@ -84,6 +83,25 @@ class Contest:
         nothing = Runs(jnp.zeros((size, self.num_runs)), jnp.zeros(size, jnp.int32), steps)
         first = jnp.int32(0), jnp.int32(2), steps, Ruler.first(self.max_steps), nothing
         return jax.lax.while_loop(lambda carry: in_any_lane(carry[1] > 0), turn, first)[-1]
+
+    def _next_length(
+        self, num_steps: jax.Array, log_weights: jax.Array, counts: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return the next round's number of steps, and whether it is the final round."""
+        # The negative log of the ESS, like the variance of the log weights, falls as 1 / steps.
+        loss = -jnp.log(jnp.min(jax.vmap(weights.ess)(log_weights), where=counts, initial=1))
+        variances = jnp.var(log_weights, axis=1, where=weights.is_live(log_weights))
+        variance = jnp.max(variances, where=counts, initial=0)
+        wanted = -jnp.log(self.target_ess)
+        is_near = loss <= _MAX_EXTRAPOLATION * wanted
+        growth = jnp.where(
+            is_near,
+            jnp.maximum(_MARGIN * loss / wanted, 1),
+            jnp.clip(variance / (2 * wanted), 1.5, 4),
+        )
+        longer = jnp.minimum(jnp.ceil(growth * num_steps), self.max_steps).astype(jnp.int32)
+        # A pilot as long as the cap would cost as much as the round, and change little.
+        return longer, is_near | (longer == self.max_steps)
 
     def _send(
         self, key: jax.Array, params: PyTree, temperatures: jax.Array, num_steps: jax.Array
