@@ -106,7 +106,8 @@ def main() -> None:
             cells.append(f"{np.mean(results.certified & (results.best != best)):.1%}")
         print(
             f"| {name} | {' | '.join(cells)} | {np.mean(results.prediction == best):.1%} "
-            f"| {results.num_temperatures.mean():.0f} | {np.quantile(results.ess.min(axis=1), 0.05):.2f} "
+            f"| {results.num_temperatures.mean():.0f} "
+            f"| {np.quantile(results.ess.min(axis=1), 0.05):.2f} "
             f"| {1000 * elapsed / options.trials:.1f} |",
             flush=True,
         )

@@ -61,6 +61,14 @@ def test_infer_takes_a_mixed_particle():
     shares = np.bincount(result.particles["label"]) / 1000
     np.testing.assert_allclose(shares, special.softmax(LOG_JOINTS), atol=0.07)
 
+    model = (
+        lambda logits, p: logits[p["label"]] + logprior(p),
+        lambda logits, p: loglikelihood(p),
+        lambda logits, key: draw(key),
+    )
+    gradient = pa.evidence_gradient(KEY, result, *model, jnp.zeros(3))
+    np.testing.assert_allclose(gradient, special.softmax(LOG_JOINTS) - [0.2, 0.3, 0.5], atol=0.07)
+
 
 @pytest.mark.parametrize("make", [pa.discrete_gibbs, pa.discrete_metropolis, pa.locally_balanced])
 def test_ais_matches_enumeration_and_batches_change_nothing(make):

@@ -59,6 +59,12 @@ def double_wells(x):
     return jnp.sum(-(x**4) + 6 * x**2 + x / 2)
 
 
+def swappable(x):
+    """Either of two coordinates is pinned. Moves tuned to one mode are too wide for the other."""
+    modes = norm.logpdf(x[:2], 1.5, 0.001) - norm.logpdf(x[:2])
+    return jnp.logaddexp(*modes)
+
+
 def with_nan_gradient(x):
     return sharp(x) + jnp.where(x[0] > 100, jnp.sqrt(x[0] - 100), 0)
 
@@ -105,6 +111,7 @@ CASES = {
         lambda z: jnp.sort(norm.cdf(z)),
     ),
     "two modes": Case(two_modes, np.log(3)),
+    "swappable": Case(swappable, np.log(2)),
     "funnel": Case(funnel, 0.0),
     "double wells": Case(
         double_wells,

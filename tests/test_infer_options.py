@@ -11,7 +11,7 @@ from scipy import special, stats
 import probjax_ais as pa
 from probjax_ais.inference.memory import safe_batch_size
 from probjax_ais.inference.tally import Moments
-from tests.helpers import KEY, assert_estimates, normal_prior, normals, observe_two, walk
+from tests.helpers import G_LOG_Z, KEY, assert_estimates, normal_prior, normals, observe_two, walk
 
 SUPPORT = {
     "rate": pa.support.positive(),
@@ -97,27 +97,36 @@ def test_users_move_anneals_from_the_prior_with_discrete_particles():
     assert abs(result.particles.mean() - special.expit(3)) < 0.01
 
 
-def test_own_reference_finds_what_the_prior_never_reaches():
-    def loglikelihood(floor, x):
-        return jnp.logaddexp(
-            floor, jnp.where(x > 6, norm.logpdf(x, 7.0, 0.01) - norm.logpdf(x), -jnp.inf)
-        )
+def test_own_reference_finds_what_the_prior_never_reaches_with_blocks():
+    def loglikelihood(floor, pair):
+        x, y = pair
+        spike = jnp.where(x > 6, norm.logpdf(x, 7.0, 0.01) - norm.logpdf(x), -jnp.inf)
+        return jnp.logaddexp(floor, spike) + observe_two(y)
 
-    def logdensity(x):  # It lacks its constant.
-        return jnp.logaddexp(norm.logpdf(x, 7.0, 0.012), norm.logpdf(x)) + 5
+    def logdensity(pair):  # It lacks its constant.
+        x, y = pair
+        return jnp.logaddexp(norm.logpdf(x, 7.0, 0.012), norm.logpdf(x)) + norm.logpdf(y) + 5
 
     def draw(key):
-        z = jax.random.normal(key, (2,))
-        return jnp.where(z[0] > 0, 7 + 0.012 * z[1], z[1])
+        z = jax.random.normal(key, (3,))
+        return jnp.where(z[0] > 0, 7 + 0.012 * z[1], z[1]), z[2]
 
     adaptor = pa.acceptance_rate_adaptor(0.4)
-    move = pa.custom_move(walk, params={"step_size": 1.0}, adaptor=adaptor, any_path=True)
-    options = {"reference": pa.Reference(logdensity, draw), "move": move}
+    own = pa.custom_move(walk, params={"step_size": 1.0}, adaptor=adaptor, any_path=True)
+    options = {
+        "reference": pa.Reference(logdensity, draw),
+        "move": pa.blocks({0: own, 1: pa.mala()}),
+    }
+    logprior, sample_prior = (
+        lambda p: normal_prior(jnp.stack(p)),
+        lambda key: tuple(normals(2)(key)),
+    )
     for floor, evidence in [(0.0, 2), (-np.inf, 1)]:
-        model = normal_prior, Partial(loglikelihood, floor), jax.random.normal
-        result = pa.infer(KEY, *model, **options)
-        assert abs(result.log_evidence - np.log(evidence)) < 4 * result.log_evidence_stderr < 0.2
-        assert abs((result.particles > 6).mean() - 1 / evidence) < 0.1
+        result = pa.infer(KEY, logprior, Partial(loglikelihood, floor), sample_prior, **options)
+        error = result.log_evidence - np.log(evidence) - G_LOG_Z
+        assert abs(error) < 4 * result.log_evidence_stderr < 0.2
+        assert abs((result.particles[0] > 6).mean() - 1 / evidence) < 0.1
+        assert abs(result.particles[1].mean() - 1) < 0.15
 
 
 def test_batch_size_follows_the_largest_array():

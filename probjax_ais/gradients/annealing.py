@@ -10,7 +10,6 @@ from jax.typing import ArrayLike
 from probjax_ais.core.checks import check_count, check_values
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population.layout import Layout
-from probjax_ais.population.particles import lift
 
 
 class Annealing(NamedTuple):
@@ -45,7 +44,7 @@ class Annealing(NamedTuple):
         for name, value in {"scale": scale, "step_size": step_size}.items():
             check_values(name, value, lambda v: v.ndim == 0 and 0 < v < np.inf, "a positive number")
         mean = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), mean)
-        dtype = Layout.of(lift(mean)).dtype
+        dtype = Layout.of_one(mean).dtype
         return cls(
             mean,
             jax.tree.map(lambda leaf: jnp.full_like(leaf, jnp.log(scale)), mean),

@@ -21,7 +21,6 @@ from probjax_ais.moves.params import Metric
 from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
-from probjax_ais.population.particles import lift
 
 
 class WeightedDraws(NamedTuple):
@@ -116,7 +115,7 @@ def _anneal(
     key: jax.Array, logtarget: Packed, annealing: Annealing, support: Packed, num_particles: int
 ) -> WeightedDraws:
     law = _in_free_coordinates(logtarget, support.unpack(), annealing.mean)
-    layout = Layout.of(lift(annealing.mean))
+    layout = Layout.of_one(annealing.mean)
     mean, scale = layout.to_column(annealing.mean), jnp.exp(layout.to_column(annealing.log_scale))
     noise, kept = Noise.of(key, num_particles), jax.nn.sigmoid(annealing.persistence)
     renewed = jnp.sqrt(jax.nn.sigmoid(-annealing.persistence) * (1 + kept))

@@ -12,7 +12,6 @@ from probjax_ais.inference.model import Law, wrap
 from probjax_ais.moves.batch import Batch, Columns, Evaluation, Rows
 from probjax_ais.moves.density import scalar
 from probjax_ais.population.layout import Layout
-from probjax_ais.population.particles import lift
 from probjax_ais.references.fitted import FittedReference
 from probjax_ais.tempering.paths import Path, Target
 from probjax_ais.tempering.posterior import PosteriorPath, PowerTarget
@@ -105,7 +104,7 @@ class _BridgeTarget(PowerTarget):
             slope = jnp.sum(self.combine(gradients) * tangents[0])
             return self.combine(values)[0], slope.astype(float)
 
-        layout = Layout.of(lift(position))
+        layout = Layout.of_one(position)
         return logdensity(layout.to_column(position))
 
     def evaluate(self, batch: Batch) -> Evaluation:

@@ -15,7 +15,7 @@ from probjax_ais.moves.batch import Columns
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
-from probjax_ais.population.particles import lift, take
+from probjax_ais.population.particles import take
 from probjax_ais.references.fitted import MAX_DENSE_SIZE, FittedReference
 from probjax_ais.references.pool import Pool
 from probjax_ais.tempering.kernel import Sampler
@@ -56,7 +56,7 @@ class Problem:
     @property
     def layout(self) -> Layout:
         """The layout of the particles, which must be real."""
-        return Layout.of(jax.eval_shape(lift, self.anchor))
+        return Layout.of_one(self.anchor)
 
     @property
     def pool_size(self) -> int:

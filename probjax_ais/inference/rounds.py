@@ -8,7 +8,7 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.lanes import when
 from probjax_ais.core.pytrees import select
-from probjax_ais.inference import learning
+from probjax_ais.inference import fitting, pilots
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.measure import measure
 from probjax_ais.inference.problem import Problem
@@ -40,16 +40,16 @@ def solve(
         surveys = (phase == Phase.EXPLORE) | (phase == Phase.REFINE) | (phase == Phase.REPAIR)
         budget = jnp.where(surveys, _SHARE_OF_PILOT * (goal.budget - progress.spent), 0)
         progress = when(
-            surveys, partial(learning.send_pilot, keys[0], problem, goal, budget), progress
+            surveys, partial(pilots.send_pilot, keys[0], problem, goal, budget), progress
         )
         if problem.allows_references:
             fits = (progress.phase == Phase.FIT) | (progress.phase == Phase.REFINE)
             fits |= progress.phase == Phase.REPAIR
-            progress = when(fits, partial(learning.learn_reference, problem), progress)
+            progress = when(fits, partial(fitting.learn_reference, problem), progress)
         progress = send(keys[1], problem, goal, progress)
         if problem.allows_references:
             progress = when(
-                progress.phase == Phase.EXPLORE, partial(learning.debrief_scouts, keys[2]), progress
+                progress.phase == Phase.EXPLORE, partial(pilots.debrief_scouts, keys[2]), progress
             )
         return decide(progress, problem, goal)._replace(num_rounds=progress.num_rounds + 1)
 

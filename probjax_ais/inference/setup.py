@@ -69,7 +69,7 @@ def set_up(key: jax.Array, request: Request) -> Setup:
         move = as_population_move(custom_move(_stay))
     is_continuous = move is None or isinstance(move, ContinuousMove)
     if is_continuous:
-        Layout.of(jax.eval_shape(population.lift, particle))  # Refuses values that are not real.
+        Layout.of_one(particle)  # Refuses values that are not real.
     allows_references = population.is_real(particle) and (move is None or move.any_path)
     supports = tuple(supports_of_leaves(request.support.unpack(), particle))
     skeleton, (leaves, structure) = None, jax.tree.flatten(particle)

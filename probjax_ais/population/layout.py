@@ -35,8 +35,14 @@ class Layout:
         return cls.of_any(particles)
 
     @classmethod
+    def of_one(cls, particle: PyTree) -> "Layout":
+        """Return the layout of one real particle."""
+        types = jax.tree.map(jax.typeof, particle)
+        return cls.of(jax.tree.map(lambda x: jax.ShapeDtypeStruct((1, *x.shape), x.dtype), types))
+
+    @classmethod
     def of_any(cls, particles: PyTree) -> "Layout":
-        """Likewise, for leaves that are all real or all discrete."""
+        """Like `of`, for leaves that are all real or all discrete."""
         leaves, structure = jax.tree.flatten(particles)
         return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in leaves))
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from probjax_ais.population.particles import take
 from probjax_ais.population.resampling import systematic
+from probjax_ais.population.weights import average
 
 
 class Pool(NamedTuple):
@@ -42,12 +43,12 @@ class Pool(NamedTuple):
         Cross-entropy alone rewards a fit to the pool's own noise. The variance of the log
         ratio to the target grows with that, and with any mode that is left out.
         """
-        return self.misfit(logdensities, weights) - _mean(logdensities, weights)
+        return self.misfit(logdensities, weights) - average(logdensities, weights)
 
     def misfit(self, logdensities: jax.Array, weights: jax.Array) -> jax.Array:
         """Return the variance of the log ratio of the target to a density; inf for NaN."""
         ratios = self.logdensities - logdensities
-        variance = _mean((ratios - _mean(ratios, weights)) ** 2, weights)
+        variance = average((ratios - average(ratios, weights)) ** 2, weights)
         return jnp.where(jnp.isnan(variance), jnp.inf, variance)
 
     def blend(
@@ -59,7 +60,3 @@ class Pool(NamedTuple):
         ours = jnp.full(size, jnp.log((1 - share) / size))
         both = jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=-1), self, other)
         return take(both, systematic(key, jnp.concatenate([ours, theirs]), size), axis=-1)
-
-
-def _mean(values: jax.Array, weights: jax.Array) -> jax.Array:
-    return jnp.sum(weights * values, where=weights > 0) / jnp.sum(weights)

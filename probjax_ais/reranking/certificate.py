@@ -74,9 +74,7 @@ def certify(
 
     # The winner was picked from these same runs, so either of a pair could have been tested.
     rank = int(alpha / 2 * (num_bootstrap + 1))
-    errors = _bootstrap_errors(key, log_weights, num_bootstrap)
-    shortfalls = jnp.nan_to_num(errors - errors[best], nan=jnp.inf, posinf=jnp.inf)
-    margins = jnp.maximum(jax.lax.top_k(shortfalls, rank)[0][:, -1], 0)
+    margins = _margins(key, log_weights, best, rank, num_bootstrap)
     sizes = 1 + jnp.abs(log_sizes) + jnp.abs(log_means)
     rounding = _ROUNDINGS * jnp.finfo(sizes.dtype).eps * (sizes + sizes[best]) / 2
     bounds = log_partition[best] - log_partition - margins - rounding
@@ -113,10 +111,24 @@ def _statuses(runs: Runs, log_sizes: jax.Array, ess: jax.Array) -> jax.Array:
     return or_else(first_failure(of_size), or_else(runs.statuses, first_failure(of_weights)))
 
 
-def _bootstrap_errors(key: jax.Array, log_weights: jax.Array, num_bootstrap: int) -> jax.Array:
-    """Return how far each resample of the runs moves each log mean weight, shape (c, b)."""
+def _margins(
+    key: jax.Array, log_weights: jax.Array, best: jax.Array, rank: int, num_bootstrap: int
+) -> jax.Array:
+    """Return how far each lead of `best` may be overstated, by two bootstraps of paired runs.
+
+    A rival whose runs missed its large weights has too low a mean and too small a spread
+    together. Percentiles do not allow for that; the studentised bootstrap does.
+    """
     num_runs = log_weights.shape[1]
     picks = Noise.of(key, num_runs).integers(num_bootstrap, num_runs)
-    counts = jax.vmap(lambda row: jnp.zeros(num_runs).at[row].add(1))(picks)
+    counts = jax.vmap(lambda row: jnp.zeros(num_runs).at[row].add(1), out_axes=1)(picks)
     shares = jax.nn.softmax(log_weights, axis=1)
-    return jnp.log(moments.product(shares, counts.T))
+    leads = shares[best] - shares
+    totals, sums, squares = (moments.product(x, counts) for x in (shares, leads, leads**2))
+    by_percentile = jnp.log(totals / totals[best])
+    spreads = jnp.sqrt(jnp.maximum(squares - sums**2 / num_runs, 0))
+    studentised = (
+        jnp.where(spreads > 0, sums / spreads, 0) * jnp.linalg.norm(leads, axis=1)[:, None]
+    )
+    errors = jnp.nan_to_num(jnp.stack([by_percentile, studentised]), nan=jnp.inf, posinf=jnp.inf)
+    return jnp.max(jax.lax.top_k(errors, rank)[0][..., -1], axis=0, initial=0)

@@ -21,7 +21,7 @@ from probjax_ais.tempering.samplers import ais
 
 _FIRST_STEPS = 8
 # The final round's length is predicted from a pilot at most this many times too short.
-_MAX_EXTRAPOLATION, _MARGIN = 2.3, 1.2
+_MAX_EXTRAPOLATION, _MARGIN = 2.0, 1.2
 
 
 class Runs(NamedTuple):
