@@ -9,7 +9,7 @@ if jax.__version_info__ < (0, 11):  # Later versions have only the slower code g
     FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", FLAGS)
 # Unoptimised programs compile twice as fast, and run too slowly only for these.
-HEAVY = {"test_ais", "test_hard_cases", "test_infer", "test_moves", "test_resampling", "test_smc"}
+HEAVY = {"test_infer", "test_reranking", "test_resampling"}
 
 
 @pytest.fixture(params=[False, True], ids=["float32", "float64"])

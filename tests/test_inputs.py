@@ -98,7 +98,7 @@ def test_malformed_density(logprior, loglikelihood, message):
         ({"resampling": lambda key, weights, n: weights}, "integer indices"),
         ({"final_temperature": np.nan}, "final_temperature"),
         ({"path": lambda x, t: 0.0}, "path= alone"),
-        ({"move": pa.hmc}, r"hmc\(\)"),
+        ({"move": pa.hmc}, r"hmc\(\.\.\.\)"),
         ({"move": lambda target: target}, "custom_move"),
         ({"target_ess": 0.5}, "takes no schedule"),
     ],
