@@ -1,6 +1,6 @@
 """Annealed importance sampling and sequential Monte Carlo on JAX."""
 
-from probjax_ais import resampling, support, testing
+from probjax_ais import neural, resampling, support, testing
 from probjax_ais.adaptation.acceptance import acceptance_rate_adaptor
 from probjax_ais.adaptation.compose import compose_adaptors
 from probjax_ais.adaptation.metric import particle_adaptor
@@ -15,6 +15,16 @@ from probjax_ais.diagnostics.expectation import expectation
 from probjax_ais.diagnostics.population import population_diagnostics
 from probjax_ais.diagnostics.replicates import summarize_replicates
 from probjax_ais.diagnostics.tails import tail_diagnostics
+from probjax_ais.diffusion.guide import Guide
+from probjax_ais.diffusion.sampler import diffusion_smc
+from probjax_ais.diffusion.schedules import (
+    DiscreteNoiseSchedule,
+    NoiseSchedule,
+    VENoiseSchedule,
+    VPNoiseSchedule,
+)
+from probjax_ais.diffusion.score import score_guide
+from probjax_ais.diffusion.state import DiffusionInfo, DiffusionState
 from probjax_ais.gradients.annealing import Annealing
 from probjax_ais.gradients.evidence import evidence_gradient
 from probjax_ais.gradients.lower_bound import annealed_draws, evidence_lower_bound
@@ -46,10 +56,15 @@ __all__ = [
     "Annealing",
     "Bounds",
     "Comparison",
+    "DiffusionInfo",
+    "DiffusionState",
+    "DiscreteNoiseSchedule",
+    "Guide",
     "Inference",
     "InferenceError",
     "Kernel",
     "MoveParams",
+    "NoiseSchedule",
     "OptimizedSchedule",
     "Origin",
     "PcnParams",
@@ -62,6 +77,8 @@ __all__ = [
     "Status",
     "Target",
     "TerminalEstimate",
+    "VENoiseSchedule",
+    "VPNoiseSchedule",
     "acceptance_rate_adaptor",
     "ais",
     "annealed_draws",
@@ -72,6 +89,7 @@ __all__ = [
     "compose_adaptors",
     "custom_move",
     "cycle",
+    "diffusion_smc",
     "discrete_gibbs",
     "discrete_metropolis",
     "evidence_gradient",
@@ -82,6 +100,7 @@ __all__ = [
     "infer",
     "locally_balanced",
     "mala",
+    "neural",
     "optimize_schedule",
     "particle_adaptor",
     "pcn",
@@ -89,6 +108,7 @@ __all__ = [
     "random_walk",
     "resampling",
     "run",
+    "score_guide",
     "slice_sampler",
     "smc",
     "summarize_replicates",

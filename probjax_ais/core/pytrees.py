@@ -12,9 +12,9 @@ PyTree: TypeAlias = Any
 T = TypeVar("T")
 
 
-def static() -> Any:
+def static(*, default: Any = dataclasses.MISSING) -> Any:
     """Mark a field of a `pytree_dataclass` as part of the program, not of its input."""
-    return dataclasses.field(metadata={"static": True})
+    return dataclasses.field(default=default, metadata={"static": True})
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))

@@ -36,6 +36,9 @@ class Status(enum.IntEnum):
     ROUTES_DISAGREE = 14
     UNEXPLORED = 15
     UNKNOWN_CATEGORY = 16
+    INVALID_TIMES = 17
+    INVALID_PREDICTION = 18
+    TOO_MANY_MODES = 19
 
     @property
     def message(self) -> str:
@@ -114,8 +117,26 @@ _MESSAGES = {
         "A particle has a value outside 0 to num_categories - 1, which its discrete move cannot "
         "reach. Raise num_categories, or recode the values: spins of -1 and 1 as 0 and 1."
     ),
+    Status.INVALID_TIMES: (
+        "The times do not fall within the noise schedule, start from noise and lie below the "
+        "state's time. Mend them, or make them with schedule.times(num_steps)."
+    ),
+    Status.INVALID_PREDICTION: (
+        "The denoised estimate of a live particle is NaN or infinite. Check the model's weights, "
+        "and that the schedule and the kind of prediction are those it was trained with."
+    ),
+    Status.TOO_MANY_MODES: (
+        "Most components of score_guide's mixture have a part of the target to themselves, so "
+        "other parts may have none. Raise num_components to twice the number of modes or more; "
+        "for very many modes, or a thin curved ridge, use infer."
+    ),
 }
-BLAMES_A_PARTICLE = (Status.INVALID_DENSITY, Status.OUTSIDE_SUPPORT, Status.INVALID_MOVE)
+BLAMES_A_PARTICLE = (
+    Status.INVALID_DENSITY,
+    Status.OUTSIDE_SUPPORT,
+    Status.INVALID_MOVE,
+    Status.INVALID_PREDICTION,
+)
 
 
 def first_failure(failures: Mapping[Status, ArrayLike]) -> jax.Array:

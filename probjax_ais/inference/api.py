@@ -19,7 +19,7 @@ from probjax_ais.inference.setup import NUM_GRADIENT_PROBES, Request
 from probjax_ais.moves.density import LogDensity
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
-from probjax_ais.tempering.samplers import rejects_nan
+from probjax_ais.population.reweighting import rejects_nan
 
 
 def infer(

@@ -11,11 +11,11 @@ from probjax_ais.moves.metropolis import MoveInfo
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import take, where
+from probjax_ais.population.selection import Selection
 from probjax_ais.tempering import health
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Target
 from probjax_ais.tempering.reweighting import Reweighted
-from probjax_ais.tempering.selection import Selection
 from probjax_ais.tempering.state import Cache, SamplerInfo, SamplerState
 
 

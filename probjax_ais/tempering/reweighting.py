@@ -1,6 +1,5 @@
 """Carrying a population's weights and evidence to the next temperature."""
 
-import math
 from typing import NamedTuple
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.population import weights
+from probjax_ais.population.reweighting import multiply
 from probjax_ais.tempering.state import SamplerState
 
 
@@ -34,44 +34,29 @@ def reweight(
     reject_nan: bool,
 ) -> Reweighted:
     """Reweight particles whose `logdensities` gain `increments`; both have shape (n,)."""
-    size = len(increments)
-    live = weights.is_live(state.log_weights)
-    outside = live & jnp.isinf(logdensities)
+    outside = weights.is_live(state.log_weights) & jnp.isinf(logdensities)
     increments = jnp.where(jnp.isnan(logdensities), jnp.nan, increments)
-    # A weight of zero is final, whatever the later ratios would be.
-    increments = jnp.where(live & ~outside, increments, -jnp.inf)
-    nan = jnp.isnan(increments)
-    increments = jnp.where(nan, -jnp.inf if reject_nan else jnp.inf, increments)
-
-    # With a mean of 1, equal weights are exactly 0 in logs and round no increment.
-    log_weights = (state.log_weights + math.log(size)) + increments
-    peak = weights.peak(log_weights)
-    relative = jnp.exp(log_weights - peak)
-    total = jnp.sum(relative)
-
+    increments = jnp.where(outside, -jnp.inf, increments)
+    product = multiply(state.log_weights, increments, state.nan_share, reject_nan)
     status = first_failure(
         {
             Status.INVALID_TEMPERATURE: ~jnp.all(jnp.isfinite(temperature)),
-            Status.INVALID_DENSITY: jnp.isposinf(peak),
+            Status.INVALID_DENSITY: product.is_invalid,
             # Rounding puts a few honest draws on the edge of an open support.
             Status.OUTSIDE_SUPPORT: ~weights.is_negligible(outside, state.log_weights),
             Status.STALLED: stalled,
-            Status.ZERO_WEIGHTS: total == 0,
+            Status.ZERO_WEIGHTS: product.is_zero,
         }
     )
-    log_gain = peak + jnp.log(total / size)
     log_evidence, remainder = weights.add_exactly(
-        state.log_evidence, state.ledger.evidence_remainder, log_gain
+        state.log_evidence, state.ledger.evidence_remainder, product.log_gain
     )
     new = state._replace(
-        log_weights=(log_weights - peak) - jnp.log(jnp.maximum(total, 1)),
+        log_weights=product.log_weights,
         temperature=temperature,
         log_evidence=log_evidence,
         status=status,
+        nan_share=product.nan_share,
         ledger=state.ledger._replace(evidence_remainder=remainder),
     )
-    if reject_nan:
-        nan_share = jnp.sum(jnp.exp(state.log_weights), where=nan)
-        new = new._replace(nan_share=state.nan_share + (1 - state.nan_share) * nan_share)
-    blame = jnp.where(outside, 1, 2 * jnp.isposinf(increments))
-    return Reweighted(new, weights.ess_from_sums(total, jnp.sum(relative**2), size), blame)
+    return Reweighted(new, product.ess, blame=jnp.where(outside, 1, 2 * product.offends))

@@ -16,11 +16,12 @@ from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.moves.sweep import Patience
 from probjax_ais.population.resampling import Scheme, systematic
+from probjax_ais.population.reweighting import rejects_nan
+from probjax_ais.population.selection import Selection
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import FunctionPath, Path
 from probjax_ais.tempering.posterior import PosteriorPath
-from probjax_ais.tempering.selection import Selection
 
 _DEFAULT_NUM_MOVES = 10
 _DEFAULT_MOVE_CAP = 100
@@ -174,10 +175,3 @@ def _mutation(
         keep_all=keep_all,
         batch_size=None if batch_size is None else check_count("batch_size", batch_size),
     )
-
-
-def rejects_nan(on_nan: str) -> bool:
-    """Check `on_nan`, and return whether NaN counts as zero."""
-    if on_nan not in ("raise", "reject"):
-        raise ValueError(f"on_nan must be 'raise' or 'reject', but got {on_nan!r}.")
-    return on_nan == "reject"

@@ -14,6 +14,7 @@ from probjax_ais.core.trace import blank
 from probjax_ais.moves.batch import Rows
 from probjax_ais.population import weights
 from probjax_ais.population.particles import take
+from probjax_ais.population.selection import Selection
 from probjax_ais.tempering import chain_variance
 from probjax_ais.tempering.leg import Leg
 from probjax_ais.tempering.mutation import Mutation
@@ -21,7 +22,6 @@ from probjax_ais.tempering.paths import Path, Target
 from probjax_ais.tempering.rejuvenation import rejuvenate
 from probjax_ais.tempering.reweighting import Reweighted, reweight
 from probjax_ais.tempering.search import largest_fraction
-from probjax_ais.tempering.selection import Selection
 from probjax_ais.tempering.state import Cache, SamplerInfo, SamplerState
 
 Outcome: TypeAlias = tuple[SamplerState, SamplerInfo]

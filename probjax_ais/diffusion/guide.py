@@ -1,0 +1,146 @@
+"""`Guide`: a denoiser and a twist, both written for one particle."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.derivatives import refuse_derivatives_in
+from probjax_ais.core.packing import pack_function
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.diffusion.schedules import Level, NoiseSchedule, check_schedule
+from probjax_ais.diffusion.steering import Move, Outlook, Scene, Steering, as_shape
+from probjax_ais.moves.density import LogDensity, scalar
+from probjax_ais.population.noise import Noise
+from probjax_ais.population.particles import map_particles
+
+Variance = Literal["posterior", "forward"]
+
+# With more signal than this beside the noise, a model's law is not that of noise.
+_MAX_FIRST_SIGNAL = 0.1
+
+
+class Hints(NamedTuple):
+    """Each particle's denoised estimate, and the gradient of its log twist if that is used."""
+
+    denoised: jax.Array
+    gradient: jax.Array | None
+
+
+@pytree_dataclass
+class Guide(Steering):
+    """Steers a diffusion model towards `prior(x) * exp(log_potential(x))`.
+
+    The prior is the law of the model's own ancestral sampler at the last of the times.
+
+    Attributes:
+        predict: `(key, params, x, t) -> (denoised, log_twist)` for one noisy particle: the
+            model's mean of the clean point, shaped like `x`, and any guess at the log of the
+            mean of `exp(log_potential)` there. Only the guess may depend on `key`.
+        log_potential: Maps one clean particle to a number, such as a log-likelihood.
+        schedule: The model's `NoiseSchedule`.
+        shape: That of one particle.
+        use_gradient: Whether to shift each step along the gradient of the log twist.
+        variance: That of a reverse step: "posterior" is exact if the clean point is known, and
+            "forward", which is larger, if the data are standard normal under a VP schedule.
+
+    Example:
+        >>> from probjax_ais import VPNoiseSchedule, diffusion_smc, expectation, run
+        >>> schedule = VPNoiseSchedule()
+        >>> def predict(key, params, x, t):  # For standard normal data, tilted by exp(x).
+        ...     denoised = schedule.scales(t)[0] * x
+        ...     return denoised, denoised
+        >>> guide = Guide(predict, lambda x: x, schedule, (), variance="forward")
+        >>> sampler, key = diffusion_smc(guide, schedule.times(30)), jax.random.key(0)
+        >>> result = run(key, sampler, sampler.init(key, 4096), None, 30)
+        >>> bool(abs(expectation(result.state, lambda x: x) - 1) < 0.1)
+        True
+    """
+
+    predict: Callable[[jax.Array, PyTree, jax.Array, jax.Array], tuple[jax.Array, Any]]
+    log_potential: LogDensity
+    schedule: NoiseSchedule
+    shape: tuple[int, ...] = static()
+    use_gradient: bool = static(default=True)
+    variance: Variance = static(default="posterior")
+
+    def __post_init__(self) -> None:
+        for name in ("predict", "log_potential"):
+            object.__setattr__(self, name, pack_function(name, getattr(self, name)))
+        object.__setattr__(self, "shape", as_shape(self.shape))
+        check_schedule(self.schedule)
+        if self.variance not in ("posterior", "forward"):
+            raise ValueError(f"variance must be 'posterior' or 'forward', not {self.variance!r}.")
+
+    def can_start(self, level: Level) -> jax.Array:
+        """Whether the model's law at `level` is noise, or as near as it ever gets."""
+        latest = self.schedule.level(self.schedule.t_max)
+        return level.blur >= jnp.minimum(1 / _MAX_FIRST_SIGNAL, 0.9 * latest.blur)
+
+    def start(
+        self, key: jax.Array, level: Level, num_particles: int, batch_size: int | None
+    ) -> tuple[Move, None]:
+        """Draw from the noised law of standard normal data."""
+        draws = self._normal(Noise.of(key, num_particles))
+        return Move(jnp.hypot(level.signal, level.noise) * draws, jnp.zeros(num_particles)), None
+
+    def look(self, noise: Noise, scene: Scene, particles: jax.Array) -> Outlook:
+        """Call `predict` once for each particle."""
+        time = self.schedule.network_time(scene.stride.start.time)
+
+        def twist(x: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+            denoised, log_twist = self._check(self.predict(key, scene.params, x, time))
+            return scalar("The log twist", lambda _: log_twist)(x), denoised
+
+        def look_from(row: tuple[jax.Array, jax.Array]) -> Outlook:
+            if not self.use_gradient:
+                log_twist, denoised = twist(*row)
+                return Outlook(log_twist, Hints(denoised, None))
+            (log_twist, denoised), gradient = jax.value_and_grad(twist, has_aux=True)(*row)
+            return Outlook(log_twist, Hints(denoised, gradient))
+
+        return map_particles(look_from, (particles, noise.keys(0)), scene.batch_size)
+
+    def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
+        """Take the model's reverse step, shifted along the gradient."""
+        (start, end), kept = scene.stride, scene.stride.kept
+        mean = end.signal * (kept * particles / start.signal + (1 - kept) * hints.denoised)
+        spread = jnp.sqrt(1 - kept) * (end.noise if self.variance == "posterior" else start.noise)
+        draws, size = self._normal(noise), len(particles)
+        if hints.gradient is None:
+            return Move(mean + spread * draws, jnp.zeros(size))
+        shift = _tame((spread * start.signal / end.signal) * hints.gradient.reshape(size, -1))
+        log_ratio = -jnp.sum(shift * (draws.reshape(size, -1) + shift / 2), axis=1)
+        return Move(mean + spread * (draws + shift.reshape(draws.shape)), log_ratio)
+
+    def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
+        """Take the last step, and weigh by the potential."""
+        ends, log_ratio = self.advance(noise, scene, particles, hints)
+        refuse_derivatives_in(self.log_potential, ends[0])
+        return Move(ends, log_ratio + self._potentials(ends, scene))
+
+    def _potentials(self, points: jax.Array, scene: Scene) -> jax.Array:
+        return map_particles(scalar("The potential", self.log_potential), points, scene.batch_size)
+
+    def _normal(self, noise: Noise) -> jax.Array:
+        return noise.normal(math.prod(self.shape), jnp.result_type(float)).T.reshape(
+            -1, *self.shape
+        )
+
+    def _check(self, prediction: Any) -> tuple[jax.Array, Any]:
+        is_pair = isinstance(prediction, tuple) and len(prediction) == 2
+        if not is_pair or jnp.shape(prediction[0]) != self.shape:
+            raise ValueError(
+                f"predict must return (denoised, log_twist), with shapes {self.shape} and (), but "
+                f"returned shapes {jax.tree.map(jnp.shape, prediction)}."
+            )
+        return jnp.asarray(prediction[0], float), prediction[1]
+
+
+def _tame(shifts: jax.Array) -> jax.Array:
+    """Bound each row, in units of the step's noise, so that a steep twist flings nothing away."""
+    shifts = jnp.where(jnp.isfinite(shifts), shifts, 0)
+    limit = 1 + math.sqrt(shifts.shape[1])
+    return shifts * (limit / jnp.maximum(jnp.linalg.norm(shifts, axis=1, keepdims=True), limit))

@@ -1,0 +1,195 @@
+"""`score_guide`: a reverse diffusion for an unnormalised density, with no model.
+
+It runs in the frame of a fitted mixture, with each coordinate noised in proportion to its spread.
+Densities are those of `noisy = particle / signal`, which is the clean point plus a blur.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import ArrayLike
+
+from probjax_ais.core.checks import check_count, check_values
+from probjax_ais.core.derivatives import refuse_derivatives_in
+from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.pytrees import pytree_dataclass, static
+from probjax_ais.core.status import Status, first_failure
+from probjax_ais.diffusion.inner import Belief, Sums, sample_inner
+from probjax_ais.diffusion.refitting import Fit
+from probjax_ais.diffusion.schedules import Level, NoiseSchedule, check_schedule
+from probjax_ais.diffusion.steering import Move, Outlook, Scene, Steering, as_shape
+from probjax_ais.diffusion.warmup import warm_up
+from probjax_ais.moves.batch import Columns
+from probjax_ais.moves.density import LogDensity, scalar
+from probjax_ais.population.fusion import sum_rows
+from probjax_ais.population.layout import Layout
+from probjax_ais.population.noise import Noise
+
+# The twist counts the mixture's own answer as this many draws, so it is never zero.
+_PRIOR_DRAWS = 4.0
+
+
+class Hints(NamedTuple):
+    """For each particle: the clean point's moments, one draw of it, and that draw's weight."""
+
+    mean: jax.Array
+    variance: jax.Array
+    last_move: Move
+
+
+@pytree_dataclass
+class ScoreGuide(Steering):
+    """The guide that `score_guide` returns. Its memory is the `Fit` of the warm-up."""
+
+    log_target: Packed
+    schedule: NoiseSchedule
+    location: jax.Array
+    scale: jax.Array
+    shape: tuple[int, ...] = static()
+    num_inner: int = static()
+    num_components: int = static()
+    num_warmup_rounds: int = static()
+
+    def start(
+        self, key: jax.Array, level: Level, num_particles: int, batch_size: int | None
+    ) -> tuple[Move, Fit]:
+        """Fit the mixture, and draw from it under noise."""
+        fit_key, draw_key = jax.random.split(key)
+        location, scale = self.location.reshape(-1, 1), self.scale.reshape(-1, 1)
+        log_target = self._of_columns(batch_size)
+        fit = warm_up(
+            fit_key, log_target, location, scale, self.num_components, self.num_warmup_rounds
+        )
+        blurred = fit.mixture.blurred(_blur(fit, level))
+        noisy = blurred.draw(Noise.of(draw_key, num_particles))
+        return Move(self._particles(fit, level, noisy), -blurred.logdensity(noisy)), fit
+
+    def status(self, memory: Fit) -> jax.Array:
+        """Fail if so many components have a mode to themselves that others may have none."""
+        is_crowded = memory.num_modes > max(self.num_components // 2, 2)
+        return first_failure({Status.TOO_MANY_MODES: is_crowded})
+
+    def look(self, noise: Noise, scene: Scene, particles: jax.Array) -> Outlook:
+        """Estimate the noised target, and the clean point behind each particle."""
+        fit, level = scene.memory, scene.stride.start
+        belief = Belief.of(fit.mixture, self._noisy(fit, level, particles), _blur(fit, level))
+        mean, variance = belief.moments()
+        log_target = self._of_columns(scene.batch_size, scene.reject_nan)
+        sums = sample_inner(
+            noise, lambda x: log_target(fit.frame.to_outer(x)), belief, mean, self.num_inner
+        )
+
+        log_total = sums.peak + jnp.log(sums.total)
+        log_padded = jnp.logaddexp(log_total, fit.log_mass + math.log(_PRIOR_DRAWS))
+        log_twist = belief.log_marginal + log_padded - math.log(self.num_inner + _PRIOR_DRAWS)
+        mean += jnp.exp(log_total - log_padded) * _correction(sums, variance, self.num_inner)
+        log_estimate = belief.log_marginal + log_total - math.log(self.num_inner)
+        log_estimate = jnp.where(sums.fault == 0, log_estimate, sums.fault)
+        last_move = Move(self._layout.from_columns(fit.frame.to_outer(sums.pick)), log_estimate)
+        mean = jnp.where(jnp.isfinite(mean), mean, belief.noisy)
+        return Outlook(log_twist, Hints(mean.T, variance.T, last_move))
+
+    def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
+        """Take a normal step with the moments of the true one, and weigh by the forward step."""
+        fit, (start, end), kept = scene.memory, scene.stride, scene.stride.kept
+        noisy = self._noisy(fit, start, particles)
+        forward = _blur(fit, start) * jnp.sqrt(1 - kept)
+        widths = jnp.sqrt(kept + ((1 - kept) / forward) ** 2 * hints.variance.T)
+        draws = noise.normal(len(noisy), noisy.dtype)
+        steps = (1 - kept) / forward * (hints.mean.T - noisy) + widths * draws
+        log_ratio = sum_rows((draws**2 - steps**2) / 2 + jnp.log(widths))
+        return Move(self._particles(fit, end, noisy + forward * steps), log_ratio)
+
+    def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
+        """Move to one of the inner draws, which lies in the support however narrow that is."""
+        refuse_derivatives_in(self.log_target, particles[0])
+        return hints.last_move
+
+    @property
+    def _layout(self) -> Layout:
+        return Layout.of_one(self.location)
+
+    def _of_columns(
+        self, batch_size: int | None, reject_nan: bool = False
+    ) -> Callable[[jax.Array], jax.Array]:
+        def evaluate(points: jax.Array) -> jax.Array:
+            batch = Columns(points, self._layout, False, batch_size)
+            (values,) = batch.evaluate(scalar("log_target", self.log_target)).values
+            return jnp.where(jnp.isnan(values), -jnp.inf, values) if reject_nan else values
+
+        return evaluate
+
+    def _noisy(self, fit: Fit, level: Level, particles: jax.Array) -> jax.Array:
+        return fit.frame.to_inner(self._layout.to_columns(particles)) / level.signal
+
+    def _particles(self, fit: Fit, level: Level, noisy: jax.Array) -> jax.Array:
+        return self._layout.from_columns(fit.frame.to_outer(level.signal * noisy))
+
+
+def _blur(fit: Fit, level: Level) -> jax.Array:
+    return level.blur * fit.mixture.moments()[1]
+
+
+def _correction(sums: Sums, variance: jax.Array, num_inner: int) -> jax.Array:
+    """Return how far the weights move the draws' mean, less the part that chance explains."""
+    shift = sums.weighted_gaps / sums.total - sums.gaps / num_inner
+    by_chance = len(shift) * (sums.squares / sums.total**2 - 1 / num_inner)
+    credit = 1 - by_chance / sum_rows(shift**2 / variance)
+    return jnp.where((credit > 0) & (credit <= 1), credit * shift, 0)
+
+
+def score_guide(
+    log_target: LogDensity,
+    schedule: NoiseSchedule,
+    shape: tuple[int, ...],
+    *,
+    num_inner: int = 32,
+    location: ArrayLike = 0.0,
+    scale: ArrayLike = 2.0,
+    num_components: int = 16,
+    num_warmup_rounds: int = 60,
+) -> Steering:
+    """A guide for an unnormalised density, which needs neither a model nor a gradient.
+
+    `init` fits a mixture of Gaussians to the target. Each step then estimates the noised target
+    and its score by importance sampling from that mixture, given each particle. The estimate of
+    Z, the integral of `exp(log_target)`, is unbiased, and the time grid adds no error.
+
+    Args:
+        log_target: Maps one particle to a number; -inf outside the support.
+        schedule: A `NoiseSchedule`. Its noise is in units of the target's standard deviations.
+        shape: That of one particle.
+        num_inner: Evaluations of the target for each particle and step.
+        location: Where the search for modes is centred; a number, or an array of `shape`.
+        scale: About how far from there the modes may lie; likewise.
+        num_components: Those of the mixture; at least twice the number of modes.
+        num_warmup_rounds: Rounds of the fit. Each evaluates the target about `21 * d` times for
+            each component, with the number of coordinates d counted as 8 to 64.
+
+    See `diffusion_smc` for an example.
+    """
+    check_schedule(schedule)
+    shape = as_shape(shape)
+    check_values("location", location, np.isfinite, "finite")
+    check_values("scale", scale, lambda v: np.isfinite(v) & (v > 0), "positive and finite")
+    return ScoreGuide(
+        log_target=pack_function("log_target", log_target),
+        schedule=schedule,
+        location=_spread_over("location", location, shape),
+        scale=_spread_over("scale", scale, shape),
+        shape=shape,
+        num_inner=check_count("num_inner", num_inner),
+        num_components=check_count("num_components", num_components),
+        num_warmup_rounds=check_count("num_warmup_rounds", num_warmup_rounds),
+    )
+
+
+def _spread_over(name: str, value: Any, shape: tuple[int, ...]) -> jax.Array:
+    array = jnp.asarray(value, float)
+    if array.shape not in ((), shape):
+        raise ValueError(f"{name} must be a number or have shape {shape}, but has {array.shape}.")
+    return jnp.broadcast_to(array, shape)

@@ -1,0 +1,80 @@
+"""Fitting a mixture to an unnormalised density, by rounds of refitting and scouting."""
+
+import math
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.core.pytrees import select
+from probjax_ais.diffusion.frame import Frame
+from probjax_ais.diffusion.mixture import Mixture
+from probjax_ais.diffusion.refitting import Fit, refit
+from probjax_ais.diffusion.scouts import relocate, scatter
+from probjax_ais.population import weights
+from probjax_ais.population.noise import Noise
+
+_MIN_DRAWS, _MAX_DRAWS, _DRAWS_PER_COORDINATE = 128, 1024, 16
+_SCOUTED_ROUNDS, _COMPONENTS_PER_PARTY = 0.6, 8
+_WIDE_SHARE, _WIDE_FACTOR = 0.03, 1.5
+
+
+def warm_up(
+    key: jax.Array,
+    log_target: Callable[[jax.Array], jax.Array],
+    location: jax.Array,
+    scale: jax.Array,
+    num_components: int,
+    num_rounds: int,
+) -> Fit:
+    """Fit to a density of (d, n) points. The search starts from `location` and `scale`, (d, 1)."""
+    size, dtype = len(location), location.dtype
+    num_draws = min(max(_DRAWS_PER_COORDINATE * size, _MIN_DRAWS), _MAX_DRAWS)
+    num_parties = math.ceil(num_components / _COMPONENTS_PER_PARTY)
+
+    def valid_target(points: jax.Array) -> jax.Array:
+        values = log_target(points)
+        return jnp.where(values < jnp.inf, values, -jnp.inf)
+
+    def fresh_start(noise: Noise, frame: Frame, widening: jax.Array | float) -> Mixture:
+        means, deviations = scatter(noise, location, scale * widening)
+        return Mixture(weights.uniform(num_components), frame.to_inner(means), deviations / 2)
+
+    def scout(key: jax.Array, fit: Fit, spareness: jax.Array) -> Mixture:
+        # Half search where the user pointed, and half around what has been found.
+        noise = Noise.of(key, 2 * num_parties * num_draws)
+        pointed = fit.frame.to_inner(scatter(noise, location, scale)[0])
+        nearby, _ = scatter(noise.skip(size + 1), *fit.mixture.moments())
+        parties = jnp.concatenate([x.reshape(size, num_parties, -1) for x in (pointed, nearby)], 2)
+        return relocate(fit, valid_target, parties, spareness)
+
+    def one_round(index: jax.Array, old: Fit) -> Fit:
+        keys = jax.random.split(jax.random.fold_in(key, index + 1), 3)
+        noise = Noise.of(keys[0], num_components * num_draws)
+        fit, is_lost, spareness = refit(noise, valid_target, old)
+        # A component that saw none of the support starts again, on some other scale.
+        noise = Noise.of(keys[1], num_components)
+        fresh = fresh_start(noise.skip(1), fit.frame, jnp.exp(2 * noise.normal(1, dtype)))
+        fresh = fresh._replace(log_shares=fit.mixture.log_shares)
+        fit = fit._replace(mixture=select(is_lost, fresh, fit.mixture))
+        is_early = index < _SCOUTED_ROUNDS * num_rounds
+        mixture = jax.lax.cond(
+            is_early, lambda: scout(keys[2], fit, spareness), lambda: fit.mixture
+        )
+        return fit._replace(mixture=mixture)
+
+    frame = Frame.at(location)
+    mixture = fresh_start(Noise.of(jax.random.fold_in(key, 0), num_components), frame, 1.0)
+    first = Fit(frame, mixture, jnp.zeros((), dtype), jnp.int32(0))
+    fit = jax.lax.fori_loop(0, num_rounds, one_round, first)
+    return fit._replace(mixture=_with_wide_component(fit.mixture))
+
+
+def _with_wide_component(mixture: Mixture) -> Mixture:
+    """Add a component that covers all the others, for the tails and the gaps between them."""
+    mean, deviation = mixture.moments()
+    return Mixture(
+        jnp.append(mixture.log_shares + math.log1p(-_WIDE_SHARE), math.log(_WIDE_SHARE)),
+        jnp.hstack([mixture.means, mean]),
+        jnp.hstack([mixture.scales, _WIDE_FACTOR * deviation]),
+    )

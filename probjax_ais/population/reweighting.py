@@ -1,0 +1,66 @@
+"""Multiplying a population's weights by new factors."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from probjax_ais.population import weights
+
+
+class Product(NamedTuple):
+    """Weights after a multiplication, which are sound unless `is_invalid`.
+
+    Attributes:
+        log_weights: Normalised, or all -inf if `is_zero`; shape (n,).
+        log_gain: The log of the weighted mean factor, by which the log evidence grows.
+        ess: The effective sample size, as a fraction.
+        nan_share: The share of weight that NaN factors have set to zero, in this and earlier steps.
+        is_invalid: Whether any particle `offends`.
+        is_zero: Whether no weight is left.
+        offends: Which live particles have a factor of +inf, or a NaN that is not rejected.
+    """
+
+    log_weights: jax.Array
+    log_gain: jax.Array
+    ess: jax.Array
+    nan_share: jax.Array
+    is_invalid: jax.Array
+    is_zero: jax.Array
+    offends: jax.Array
+
+
+def multiply(
+    log_weights: jax.Array, log_factors: jax.Array, nan_share: jax.Array, reject_nan: bool
+) -> Product:
+    """Multiply normalised weights by factors; both are logs of shape (n,)."""
+    size = len(log_factors)
+    # A weight of zero is final, whatever the later ratios would be.
+    log_factors = jnp.where(weights.is_live(log_weights), log_factors, -jnp.inf)
+    nan = jnp.isnan(log_factors)
+    log_factors = jnp.where(nan, -jnp.inf if reject_nan else jnp.inf, log_factors)
+    if reject_nan:
+        nan_share += (1 - nan_share) * jnp.sum(jnp.exp(log_weights), where=nan)
+
+    # With a mean of 1, equal weights are exactly 0 in logs and round no factor.
+    products = (log_weights + math.log(size)) + log_factors
+    peak = weights.peak(products)
+    relative = jnp.exp(products - peak)
+    total = jnp.sum(relative)
+    return Product(
+        log_weights=(products - peak) - jnp.log(jnp.maximum(total, 1)),
+        log_gain=peak + jnp.log(total / size),
+        ess=weights.ess_from_sums(total, jnp.sum(relative**2), size),
+        nan_share=nan_share,
+        is_invalid=jnp.isposinf(peak),
+        is_zero=total == 0,
+        offends=jnp.isposinf(log_factors),
+    )
+
+
+def rejects_nan(on_nan: str) -> bool:
+    """Check `on_nan`, and return whether NaN counts as zero."""
+    if on_nan not in ("raise", "reject"):
+        raise ValueError(f"on_nan must be 'raise' or 'reject', but got {on_nan!r}.")
+    return on_nan == "reject"
