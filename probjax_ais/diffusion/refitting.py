@@ -38,23 +38,29 @@ class Fit(NamedTuple):
 
 
 def refit(
-    noise: Noise, log_target: Callable[[jax.Array], jax.Array], fit: Fit
+    noise: Noise, log_target: Callable[[jax.Array], jax.Array], fit: Fit, alone: jax.Array
 ) -> tuple[Fit, jax.Array, jax.Array]:
-    """Return the next fit; and for each component, whether it saw no mass and how spare it is."""
+    """Return the next fit; and for each component, whether it saw no mass and how spare it is.
+
+    If `alone`, the components ignore each other.
+    """
     old = fit.mixture
     size, count = old.means.shape
     draws = noise.normal(size, old.means.dtype).reshape(size, count, -1)
     points = (old.means[..., None] + old.scales[..., None] * draws).reshape(size, -1)
     log_joint = old.log_joint(points)
-    log_ratios = log_target(fit.frame.to_outer(points)) - jax.nn.logsumexp(log_joint, axis=0)
-    log_ratios = log_ratios.reshape(count, -1)
+    values = log_target(fit.frame.to_outer(points)).reshape(count, -1)
+    log_ratios = values - jax.nn.logsumexp(log_joint, axis=0).reshape(count, -1)
+    own_ratios = values + jnp.sum(draws**2, axis=0) / 2
 
     log_masses = old.log_shares + jax.nn.logsumexp(log_ratios, axis=1) - math.log(draws.shape[2])
     is_lost = jnp.isneginf(log_masses)
     masses = jnp.where(jnp.all(is_lost), 1 / count, jax.nn.softmax(log_masses))
     log_shares = jnp.log((1 - _EVEN_SHARE) * masses + _EVEN_SHARE / count)
 
-    shares = jnp.where(is_lost[:, None], 0, jax.vmap(_flatten)(log_ratios))
+    shares = jnp.where(
+        is_lost[:, None], 0, jax.vmap(_flatten)(jnp.where(alone, own_ratios, log_ratios))
+    )
     rates = 1 / (1 + _INERTIA * jnp.sum(shares**2, axis=1)) * ~is_lost
     shifts = jnp.sum(shares * draws, axis=2)
     # The spread is about the old mean, so that a component widens as long as it travels.

@@ -84,9 +84,13 @@ class ScoreGuide(Steering):
         )
 
         log_total = sums.peak + jnp.log(sums.total)
-        log_padded = jnp.logaddexp(log_total, fit.log_mass + math.log(_PRIOR_DRAWS))
+        # One lucky draw would take over the population, so the twist discounts the largest.
+        log_trimmed = log_total + jnp.log1p(
+            -jnp.minimum(sums.squares / jnp.maximum(sums.total**2, 1), 1)
+        )
+        log_padded = jnp.logaddexp(log_trimmed, fit.log_mass + math.log(_PRIOR_DRAWS))
         log_twist = belief.log_marginal + log_padded - math.log(self.num_inner + _PRIOR_DRAWS)
-        mean += jnp.exp(log_total - log_padded) * _correction(sums, variance, self.num_inner)
+        mean += jnp.exp(log_trimmed - log_padded) * _correction(sums, variance, self.num_inner)
         log_estimate = belief.log_marginal + log_total - math.log(self.num_inner)
         log_estimate = jnp.where(sums.fault == 0, log_estimate, sums.fault)
         last_move = Move(self._layout.from_columns(fit.frame.to_outer(sums.pick)), log_estimate)

@@ -16,7 +16,9 @@ from probjax_ais.population.noise import Noise
 
 _MIN_DRAWS, _MAX_DRAWS, _DRAWS_PER_COORDINATE = 128, 1024, 16
 _SCOUTED_ROUNDS, _COMPONENTS_PER_PARTY = 0.6, 8
-_WIDE_SHARE, _WIDE_FACTOR = 0.03, 1.5
+# Components learn alone at first, since small tiles would hide the target's correlations.
+_LONE_ROUNDS = 0.35
+_MARGIN, _WIDE_SHARE, _WIDE_FACTOR = 0.3, 0.03, 1.5
 
 
 def warm_up(
@@ -51,7 +53,7 @@ def warm_up(
     def one_round(index: jax.Array, old: Fit) -> Fit:
         keys = jax.random.split(jax.random.fold_in(key, index + 1), 3)
         noise = Noise.of(keys[0], num_components * num_draws)
-        fit, is_lost, spareness = refit(noise, valid_target, old)
+        fit, is_lost, spareness = refit(noise, valid_target, old, index < _LONE_ROUNDS * num_rounds)
         # A component that saw none of the support starts again, on some other scale.
         noise = Noise.of(keys[1], num_components)
         fresh = fresh_start(noise.skip(1), fit.frame, jnp.exp(2 * noise.normal(1, dtype)))
@@ -67,14 +69,15 @@ def warm_up(
     mixture = fresh_start(Noise.of(jax.random.fold_in(key, 0), num_components), frame, 1.0)
     first = Fit(frame, mixture, jnp.zeros((), dtype), jnp.int32(0))
     fit = jax.lax.fori_loop(0, num_rounds, one_round, first)
-    return fit._replace(mixture=_with_wide_component(fit.mixture))
+    return fit._replace(mixture=_widened(fit.mixture))
 
 
-def _with_wide_component(mixture: Mixture) -> Mixture:
-    """Add a component that covers all the others, for the tails and the gaps between them."""
+def _widened(mixture: Mixture) -> Mixture:
+    """Widen each component a little, and add one for the tails and the gaps between them."""
     mean, deviation = mixture.moments()
+    scales = mixture.scales * (1 + _MARGIN / math.sqrt(len(mean)))
     return Mixture(
         jnp.append(mixture.log_shares + math.log1p(-_WIDE_SHARE), math.log(_WIDE_SHARE)),
         jnp.hstack([mixture.means, mean]),
-        jnp.hstack([mixture.scales, _WIDE_FACTOR * deviation]),
+        jnp.hstack([scales, _WIDE_FACTOR * deviation]),
     )
