@@ -14,8 +14,8 @@ job=${1:-}
 shift || true
 case $job in
   example)
-    install .
-    "$venv/bin/python" docs/examples/regression.py ;;
+    install ".${1:+[examples]}"
+    "$venv/bin/python" "docs/examples/${1:-regression}.py" "${@:2}" ;;
   test)
     install ".[test]"
     "$venv/bin/pytest" "$@" ;;
@@ -28,6 +28,6 @@ case $job in
     install ".[benchmark]" ${JAX:+"jax==$JAX"}
     "$venv/bin/python" -m "benchmarks.${1:-speed}" "${@:2}" ;;
   *)
-    echo "usage: ./make example | test [PYTEST ARGS] | lint | benchmark [NAME [ARGS]]" >&2
+    echo "usage: ./make example [NAME [ARGS]] | test [PYTEST ARGS] | lint | benchmark [NAME [ARGS]]" >&2
     exit 2 ;;
 esac

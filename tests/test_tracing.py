@@ -1,4 +1,6 @@
-"""The two places that read a model's jaxpr, where a mistake would be silent."""
+"""The places that read a model's jaxpr, where a mistake would be silent."""
+
+import re
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +8,7 @@ import numpy as np
 import pytest
 from jax.scipy import stats
 
-from probjax_ais.population.fusion import call_with_unrolled_sums
+from probjax_ais.population.rewriting import call_rewritten
 from probjax_ais.tempering.support import has_full_support
 
 MATRIX = np.arange(6.0).reshape(2, 3)
@@ -26,7 +28,7 @@ MATRIX = np.arange(6.0).reshape(2, 3)
 )
 def test_unrolled_sums_change_no_result(fn, precision):
     x = jnp.asarray(np.random.default_rng(0).normal(size=(2, 2, 3)))
-    found = jax.jit(lambda x: call_with_unrolled_sums(fn, x))(x)
+    found = jax.jit(lambda x: call_rewritten(fn, x))(x)
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-5, strict=True), found, fn(x)
     )
@@ -34,7 +36,7 @@ def test_unrolled_sums_change_no_result(fn, precision):
 
 def test_only_short_sums_are_unrolled():
     def program(size):
-        return str(jax.make_jaxpr(lambda x: call_with_unrolled_sums(jnp.sum, x))(jnp.ones(size)))
+        return str(jax.make_jaxpr(lambda x: call_rewritten(jnp.sum, x))(jnp.ones(size)))
 
     assert "reduce_sum" not in program(5)
     assert "reduce_sum" in program(500)
@@ -57,3 +59,33 @@ def test_only_short_sums_are_unrolled():
 )
 def test_full_support_is_claimed_only_where_it_holds(logprior, expected):
     assert has_full_support(logprior, jnp.ones(3)) == expected
+
+
+CONVOLUTIONS = {
+    "channels first": ((2, 4, 6, 5), (6, 4, 3, 2), ("NCHW", "OIHW", "NCHW"), 1),
+    "shuffled, in groups": ((6, 2, 5, 4), (2, 2, 6, 3), ("HNWC", "WIOH", "CWNH"), 2),
+    "one axis": ((2, 7, 4), (3, 4, 6), ("NWC", "WIO", "NWC"), 1),
+}
+
+
+@pytest.mark.parametrize("name", CONVOLUTIONS)
+def test_convolutions_and_their_gradients_get_one_layout_at_any_depth(name):
+    x_shape, kernel_shape, layout, groups = CONVOLUTIONS[name]
+    rng = np.random.default_rng(0)
+    xs, kernel = (rng.normal(size=shape).astype("f4") for shape in ((3, *x_shape), kernel_shape))
+
+    @jax.checkpoint
+    def energy(x, kernel):
+        strides = (2,) * (x.ndim - 2)
+        y = jax.lax.conv_general_dilated(x, kernel, strides, "SAME", None, None, layout, groups)
+        return jnp.sin(y).sum()
+
+    def fn(xs):
+        either = lambda x: jax.lax.cond(x.sum() > -99, energy, lambda *_: jnp.float32(0), x, kernel)
+        return jax.lax.map(lambda x: (jax.grad(either)(x), jax.grad(energy, 1)(x, kernel)), xs)
+
+    rewritten = jax.jit(lambda xs: call_rewritten(fn, xs))
+    for found, expected in zip(rewritten(xs), fn(xs), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-3)
+    layouts = re.findall(r"dim_numbers = (\S.*?), window", rewritten.lower(xs).as_text())
+    assert len(layouts) > 2 and len(set(layouts)) == 1

@@ -14,7 +14,7 @@ from probjax_ais.diffusion.schedules import Level, NoiseSchedule, check_schedule
 from probjax_ais.diffusion.steering import Move, Outlook, Scene, Steering, as_shape
 from probjax_ais.moves.density import LogDensity, scalar
 from probjax_ais.population.noise import Noise
-from probjax_ais.population.particles import map_particles
+from probjax_ais.population.rewriting import map_model
 
 Variance = Literal["posterior", "forward"]
 
@@ -101,7 +101,7 @@ class Guide(Steering):
             (log_twist, denoised), gradient = jax.value_and_grad(twist, has_aux=True)(*row)
             return Outlook(log_twist, Hints(denoised, gradient))
 
-        return map_particles(look_from, (particles, noise.keys(0)), scene.batch_size)
+        return map_model(look_from, (particles, noise.keys(0)), scene.batch_size)
 
     def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
         """Take the model's reverse step, shifted along the gradient."""
@@ -122,7 +122,7 @@ class Guide(Steering):
         return Move(ends, log_ratio + self._potentials(ends, scene))
 
     def _potentials(self, points: jax.Array, scene: Scene) -> jax.Array:
-        return map_particles(scalar("The potential", self.log_potential), points, scene.batch_size)
+        return map_model(scalar("The potential", self.log_potential), points, scene.batch_size)
 
     def _normal(self, noise: Noise) -> jax.Array:
         return noise.normal(math.prod(self.shape), jnp.result_type(float)).T.reshape(

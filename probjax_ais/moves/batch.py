@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population import particles as population
 from probjax_ais.population.block import Block
-from probjax_ais.population.fusion import call_with_unrolled_sums
 from probjax_ais.population.layout import Layout
+from probjax_ais.population.rewriting import map_model
 
 Term: TypeAlias = Callable[..., jax.Array]
 Differentiate: TypeAlias = Callable[[Term], Callable[[PyTree], tuple[jax.Array, PyTree]]]
@@ -137,7 +137,4 @@ Batch: TypeAlias = Rows | Columns | Embedded
 
 
 def _map(fn: Callable[..., PyTree], inputs: PyTree, batch_size: int | None, axis: int) -> PyTree:
-    return call_with_unrolled_sums(
-        lambda trees: population.map_particles(lambda row: fn(*row), trees, batch_size, axis),
-        inputs,
-    )
+    return map_model(lambda row: fn(*row), inputs, batch_size, axis)

@@ -1,0 +1,94 @@
+"""Rewriting a model's operations into equal ones that XLA runs faster on a CPU."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
+
+from probjax_ais.core.pytrees import PyTree
+from probjax_ais.population.fusion import MAX_UNROLLED_TERMS, unrolled_sum
+from probjax_ais.population.particles import map_particles
+
+
+def map_model(
+    fn: Callable[[PyTree], Any], particles: PyTree, batch_size: int | None, axis: int = 0
+) -> Any:
+    """`map_particles` for a user's function, which is rewritten."""
+    return call_rewritten(lambda rows: map_particles(fn, rows, batch_size, axis), particles)
+
+
+def call_rewritten(fn: Callable[..., Any], *args: Any) -> Any:
+    """Call `fn`, with its short sums as additions and its convolutions in one layout."""
+    program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    outputs = jaxpr_as_fun(_rewrite(program, unroll=True))(*jax.tree.leaves(args))
+    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+
+
+def _rewrite(value: Any, unroll: bool) -> Any:
+    """Rewrite the programs in `value`, and return the very same object if nothing changes."""
+    if isinstance(value, Jaxpr):
+        equations = [_rewrite_equation(equation, unroll) for equation in value.eqns]
+        return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
+    if isinstance(value, ClosedJaxpr):
+        inner = _rewrite(value.jaxpr, unroll)
+        return value if inner is value.jaxpr else ClosedJaxpr(inner, value.consts)
+    if type(value) is tuple:
+        entries = tuple(_rewrite(entry, unroll) for entry in value)
+        return value if _are_same(entries, value) else entries
+    return value
+
+
+def _are_same(new: Any, old: Any) -> bool:
+    return all(a is b for a, b in zip(new, old, strict=True))
+
+
+def _rewrite_equation(equation: JaxprEqn, unroll: bool) -> JaxprEqn:
+    if equation.primitive is primitives.conv_general_dilated_p:
+        return _replace(equation, lambda x, kernel: _channels_last(x, kernel, **equation.params))
+    if equation.primitive is primitives.reduce_sum_p and unroll:
+        return _unroll(equation)
+    unroll &= equation.primitive is primitives.jit_p
+    params = {name: _rewrite(value, unroll) for name, value in equation.params.items()}
+    is_same = _are_same(params.values(), equation.params.values())
+    return equation if is_same else equation.replace(params=params)
+
+
+def _replace(equation: JaxprEqn, fn: Callable[..., jax.Array]) -> JaxprEqn:
+    """Return an equation that calls `fn`, which must make one call of a jitted function."""
+    (call,) = jax.make_jaxpr(fn)(*(operand.aval for operand in equation.invars)).jaxpr.eqns
+    return call.replace(invars=equation.invars, outvars=equation.outvars)
+
+
+def _unroll(equation: JaxprEqn) -> JaxprEqn:
+    """A sum of a few terms is a slow pass through memory; additions fuse with what feeds them."""
+    operand: Any = equation.invars[0].aval
+    axes = tuple(equation.params["axes"])
+    num_terms = math.prod(operand.shape[axis] for axis in axes)
+    # In half precision a plain sum may accumulate more accurately than additions do.
+    if not 1 < num_terms <= MAX_UNROLLED_TERMS or operand.dtype.itemsize < 4:
+        return equation
+    return _replace(equation, lambda x: unrolled_sum(x, axes))
+
+
+def _channels_last(x: Any, kernel: Any, *, dimension_numbers: Any, **options: Any) -> jax.Array:
+    """Inside a loop, any other layout is up to 150 times slower, and every gradient has one."""
+    inputs, taps, outputs = dimension_numbers
+    last, spatial = len(inputs) - 1, tuple(range(1, len(inputs) - 1))
+    images = 0, last, *spatial
+    layout = jax.lax.ConvDimensionNumbers(images, (last, last - 1, *range(last - 1)), images)
+
+    @jax.jit
+    def convolve(x: jax.Array, kernel: jax.Array) -> jax.Array:
+        y = primitives.conv_general_dilated_p.bind(
+            jnp.transpose(x, (inputs[0], *inputs[2:], inputs[1])),
+            jnp.transpose(kernel, (*taps[2:], taps[1], taps[0])),
+            dimension_numbers=layout,
+            **options,
+        )
+        return jnp.transpose(y, np.argsort((outputs[0], *outputs[2:], outputs[1])).tolist())
+
+    return convolve(x, kernel)
