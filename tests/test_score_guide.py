@@ -113,8 +113,8 @@ def test_a_belief_has_the_moments_of_its_draws():
     parts = np.log([0.2, 0.5, 0.3]), rng.normal(size=(2, 3)), rng.uniform(0.2, 1, (2, 3))
     noisy = jnp.asarray(rng.normal(size=(2, 4)))
     belief = Belief.of(Mixture(*map(jnp.asarray, parts)), noisy, jnp.ones((2, 1)))
-    uniforms, normals = rng.uniform(size=(40_000, 4)), rng.normal(size=(2, 40_000, 4))
-    draws = belief.draw(uniforms, normals, jnp.cumsum(belief.shares, axis=0))
+    uniforms, normals = rng.uniform(size=(40_000, 4)), rng.normal(size=(40_000, 2, 4))
+    draws = jax.vmap(belief.draw, (0, 0, None), 1)(uniforms, normals, jnp.cumsum(belief.shares, axis=0))
     np.testing.assert_allclose(belief.moments(), [draws.mean(1), draws.var(1)], atol=0.02)
 
 

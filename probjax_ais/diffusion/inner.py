@@ -10,9 +10,6 @@ from probjax_ais.diffusion.mixture import Mixture
 from probjax_ais.population.fusion import materialise
 from probjax_ais.population.noise import Noise
 
-# Each pass draws about this many numbers, so that its arrays stay in the cache.
-_NUMBERS_PER_PASS = 2**15
-
 
 class Belief(NamedTuple):
     """A mixture's law of the clean point, given each noisy one.
@@ -55,14 +52,12 @@ class Belief(NamedTuple):
         return mean, variance
 
     def draw(self, uniforms: jax.Array, normals: jax.Array, edges: jax.Array) -> jax.Array:
-        """Turn uniforms (m, n) and normals (d, m, n) into clean points, given cumulative shares."""
+        """Turn uniforms (n,) and normals (d, n) into clean points, given the cumulative shares."""
         chosen = materialise(sum((uniforms > edge for edge in edges[:-1]), jnp.int32(0)))
-        centres, pulls = (
-            jnp.take(table, chosen, axis=1, mode="clip")
-            for table in (self.mixture.means, self._pulls)
-        )
-        spreads = jnp.sqrt(pulls) * self.blur[..., None]
-        return materialise(centres + pulls * (self.noisy[:, None] - centres) + spreads * normals)
+        tables = self.mixture.means, self._pulls
+        centres, pulls = (jnp.take(table, chosen, axis=1, mode="clip") for table in tables)
+        spreads = jnp.sqrt(pulls) * self.blur
+        return materialise(centres + pulls * (self.noisy - centres) + spreads * normals)
 
     @property
     def _pulls(self) -> jax.Array:
@@ -89,49 +84,31 @@ def sample_inner(
     mean: jax.Array,
     num_inner: int,
 ) -> Sums:
-    """Weigh `num_inner` draws from each belief, a few at a time."""
+    """Weigh `num_inner` draws from each belief, one at a time."""
     (size, count), dtype = mean.shape, mean.dtype
-    most = max(1, _NUMBERS_PER_PASS // mean.size)
-    width = max(m for m in range(1, min(most, num_inner) + 1) if num_inner % m == 0)
     edges, offsets = jnp.cumsum(belief.shares, axis=0), noise.uniform(dtype)
 
-    def add_draws(index: jax.Array, sums: Sums) -> Sums:
-        own = noise.skip(1).for_turn(index, width * size + 1)
+    def add_draw(index: jax.Array, sums: Sums) -> Sums:
+        own = noise.skip(1).for_turn(index, size + 1)
         # Evenly spaced uniforms give each component its due number of draws.
-        uniforms = (index * width + jnp.arange(width)[:, None] + offsets) / num_inner
-        normals = own.skip(1).normal(width * size, dtype).reshape(size, width, count)
-        points = belief.draw(uniforms, normals, edges)
-        columns = points.reshape(size, -1)
-        log_ratios = log_target(columns) - belief.mixture.logdensity(columns)
-        return _add(sums, points, mean, log_ratios.reshape(width, count), own.uniform(dtype))
+        points = belief.draw((index + offsets) / num_inner, own.skip(1).normal(size, dtype), edges)
+        log_ratio = materialise(log_target(points) - belief.mixture.logdensity(points))
+        is_valid = log_ratio < jnp.inf
+        valid_ratio = jnp.where(is_valid, log_ratio, -jnp.inf)
+        peak = jnp.maximum(sums.peak, valid_ratio)
+        decay, ratio = (materialise(jnp.exp(x - peak)) for x in (sums.peak, valid_ratio))
+        total = decay * sums.total + ratio
+        is_picked = ((own.uniform(dtype) * total <= ratio) | ~is_valid) & (sums.fault == 0)
+        return Sums(
+            peak=peak,
+            total=total,
+            squares=decay**2 * sums.squares + ratio**2,
+            weighted_gaps=decay * sums.weighted_gaps + ratio * (points - mean),
+            gaps=sums.gaps + (points - mean),
+            pick=jnp.where(materialise(is_picked), points, sums.pick),
+            fault=sums.fault + jnp.where(is_valid, 0, log_ratio),
+        )
 
     zeros, origin = jnp.zeros(count, dtype), jnp.zeros_like(mean)
     first = Sums(zeros + jnp.finfo(dtype).min, zeros, zeros, origin, origin, mean, zeros)
-    return jax.lax.fori_loop(0, num_inner // width, add_draws, first)
-
-
-def _add(
-    sums: Sums, points: jax.Array, mean: jax.Array, log_ratios: jax.Array, uniform: jax.Array
-) -> Sums:
-    is_valid = log_ratios < jnp.inf
-    valid_ratios = jnp.where(is_valid, log_ratios, -jnp.inf)
-    peak = jnp.maximum(sums.peak, jnp.max(valid_ratios, axis=0))
-    decay, ratios = jnp.exp(sums.peak - peak), materialise(jnp.exp(valid_ratios - peak))
-    running = jnp.cumsum(ratios, axis=0)
-    total = decay * sums.total + running[-1]
-
-    faults = jnp.sum(jnp.where(is_valid, 0, log_ratios), axis=0)
-    lucky = jnp.sum(running < uniform * total, axis=0)
-    chosen = jnp.where(faults == 0, lucky, jnp.argmin(is_valid, axis=0))
-    replaces = (chosen < len(ratios)) & (sums.fault == 0)
-    pick = jnp.take_along_axis(points, chosen[None, None], axis=1, mode="clip")[:, 0]
-    gaps = points - mean[:, None]
-    return Sums(
-        peak=peak,
-        total=total,
-        squares=decay**2 * sums.squares + jnp.sum(ratios**2, axis=0),
-        weighted_gaps=decay * sums.weighted_gaps + jnp.sum(ratios * gaps, axis=1),
-        gaps=sums.gaps + jnp.sum(gaps, axis=1),
-        pick=jnp.where(replaces, pick, sums.pick),
-        fault=sums.fault + faults,
-    )
+    return jax.lax.fori_loop(0, num_inner, add_draw, first)

@@ -1,5 +1,6 @@
 """Mixtures of Gaussians with diagonal covariances, which stay such under noise."""
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -57,7 +58,9 @@ class Mixture(NamedTuple):
 
     def logdensity(self, points: jax.Array) -> jax.Array:
         """Return the log density, shape (n,)."""
-        return jax.nn.logsumexp(self.log_joint(points), axis=0)
+        rows = list(self.log_joint(points))  # Written out, the sum is one pass through memory.
+        peak = materialise(functools.reduce(jnp.maximum, rows))
+        return peak + jnp.log(sum(jnp.exp(row - peak) for row in rows))
 
     def draw(self, noise: Noise) -> jax.Array:
         """Return a point for each column of `noise`."""
