@@ -83,7 +83,7 @@ def tune_annealing(
 
 @functools.cache  # The same object finds the same compiled program.
 def _default_optimizer(num_iterations: int) -> Any:
-    import optax  # Here, because it takes a third as long to import as JAX.
+    import optax  # Here, to keep importing the package quick.
 
     rate = optax.cosine_decay_schedule(0.05, num_iterations)
     return optax.chain(optax.clip_by_global_norm(100.0), optax.adam(rate, b2=0.99))
