@@ -173,7 +173,7 @@ def main() -> None:
         study(num_spins, data, axes)
     figure.legend(*axes[0].get_legend_handles_labels(), loc="outside upper center", ncols=4)
     with rc_context({"svg.fonttype": "none"}):
-        figure.savefig(options.plot)
+        figure.savefig(options.plot, metadata={"Date": None, "Creator": None})
 
 
 if __name__ == "__main__":

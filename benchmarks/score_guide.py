@@ -51,6 +51,10 @@ def bananas(x: jax.Array) -> jax.Array:
     return norm.logpdf(x[::2]).sum() + norm.logpdf(x[1::2], x[::2] ** 2, 0.3).sum()
 
 
+def exponentials(x: jax.Array) -> jax.Array:
+    return jnp.where(x.min() > 0, -x.sum(), -jnp.inf)
+
+
 def cube(x: jax.Array) -> jax.Array:
     return jnp.where(jnp.all((x > -0.5) & (x < 1.5)), 0.0, -jnp.inf)
 
@@ -64,6 +68,7 @@ TARGETS: dict[str, Callable[[], Any]] = {
     ),
     "Neal's mixture": lambda: from_model(suite.neal_mixture(), 2 / 3),
     "cube, d = 10": lambda: Target(cube, 10, 10 * np.log(2), 0.25),
+    "exponentials, d = 20": lambda: Target(exponentials, 20, 0.0, np.nan),
     "funnel": lambda: from_model(suite.funnel(), 0.5),
     "bananas, d = 6": lambda: Target(bananas, 6, 0.0, 0.5),
     "ionosphere": lambda: from_model(suite.ionosphere()),

@@ -45,5 +45,5 @@ def grid_error(error: float) -> None:
 
 if __name__ == "__main__":
     grid_error(0.5)
-    convergence(0.5)
-    convergence(0.05)
+    for reading_error in (1.0, 0.5, 0.05):
+        convergence(reading_error)

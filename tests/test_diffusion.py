@@ -74,6 +74,37 @@ def test_a_hard_constraint_that_no_early_estimate_meets():
     assert np.all(results.state.particles[results.state.log_weights > -np.inf] > 0.9)
 
 
+def test_a_huge_penalty_is_a_hard_constraint():
+    window = lambda x: jnp.where(jnp.abs(x[0] - 1.5) < 0.3, 0.0, -1e9)
+    results = replicate(diffusion_guide(prior.model(VP, 1), window))
+    assert_exact(results, prior.sampled_law(VP, TIMES), lambda x: abs(x - 1.5) < 0.3)
+
+
+class Slowed(pa.NoiseSchedule):
+    """No pytree, and its network has a clock of its own."""
+
+    t_min, t_max = 1e-3, 1.0
+
+    def __init__(self, power):
+        self.power = power
+
+    def scales(self, t):
+        return jnp.ones_like(t), 100 * t**self.power
+
+    def network_time(self, t):
+        return 999 * t
+
+
+def test_a_schedule_of_ones_own_and_its_changes():
+    schedule = Slowed(None)
+    network = Partial(lambda clock, _, x, t: prior.denoise(schedule, None, x, t / clock), 999.0)
+    model = dataclasses.replace(DiffusionModel(network, schedule, (1,)), predicts="denoised")
+    for schedule.power in (1.5, 2.0):
+        result = sample(diffusion_guide(model, LIKELIHOOD, soften=False), size=16_384)
+        exact, _ = prior.answer(*prior.sampled_law(schedule, TIMES), prior.reading(0.5))
+        assert abs(result.log_evidence - exact) < 0.05
+
+
 def test_the_grid_error_falls_in_proportion_to_the_step():
     truth = prior.answer(*prior.true_law(), prior.reading(0.5))[1]
     laws = (prior.sampled_law(VP, VP.times(count)) for count in (40, 160))
@@ -141,6 +172,19 @@ def test_functions_and_modules_agree_and_their_weights_are_params():
     assert not traces and not np.allclose(doubled, expected, atol=0.1)
     params = jax.tree.map(lambda leaf: 2 * leaf, module.params)
     np.testing.assert_allclose(run(module, params), doubled, atol=1e-4)
+
+
+class Convolution(eqx.Module):
+    layer: eqx.nn.Conv1d
+
+    def __call__(self, x, t):
+        return self.layer(x)
+
+
+def test_a_module_gets_inputs_of_its_own_dtype():
+    module = Convolution(eqx.nn.Conv1d(1, 1, 3, padding=1, dtype=jnp.bfloat16, key=KEY))
+    model = DiffusionModel(module, VP, (1, 4), predicts="denoised")
+    assert model.denoise(model.params, jnp.ones((1, 4)), 0.5).dtype == jnp.float32
 
 
 def test_one_evaluation_for_each_particle_and_step_in_batches_that_change_nothing():
@@ -215,6 +259,14 @@ class TestOneProgram:
         again, _ = sampler.step(KEY, done.state, 0.0)
         jax.tree.map(np.testing.assert_array_equal, again, done.state)
 
+    def test_a_run_in_pieces_reuses_no_noise(self):
+        sampler = pa.diffusion_smc(self.guide(0), TIMES)
+        state = sampler.init(KEY, 256)
+        for _ in range(12):
+            state = pa.run(KEY, sampler, state, None, 1, throw=False).state
+        variances = [np.var(x.particles) for x in (state, sample(self.guide(0)).state)]
+        assert state.finished and 0.6 < variances[0] / variances[1] < 1.6
+
     def test_traced_times_that_rise_fail_in_their_own_lane(self):
         grids = jnp.stack([TIMES, TIMES[::-1]])
         results = jax.vmap(lambda times: sample(self.guide(0), times=times))(grids)
@@ -232,6 +284,10 @@ class TestOneProgram:
             jax.grad(lambda edge: sample(guide(edge)).log_evidence)(0.0)
 
 
+def halve_until_small(x):
+    return jax.lax.while_loop(lambda y: y > 1, lambda y: y / 2, x[0])
+
+
 PLAIN = pa.Guide(lambda key, params, x, t: (x, 0.0), jnp.sum, VP, (2,))
 DISCRETE = dataclasses.replace(PLAIN, schedule=SCHEDULES["discrete"])
 MISTAKES = {
@@ -241,7 +297,14 @@ MISTAKES = {
     "t_min=0.001": lambda: sample(PLAIN, times=[1.0, 0.0]),
     "t_max=1.0": lambda: sample(PLAIN, times=[1.1, 0.1]),
     "whole numbers": lambda: sample(DISCRETE, times=TIMES),
-    "start at or near": lambda: sample(PLAIN, times=[0.4, 0.01]),
+    "start near": lambda: sample(PLAIN, times=[0.4, 0.01]),
+    "end near": lambda: sample(PLAIN, times=[1.0, 0.5]),
+    "positive and falling": lambda: sample(dataclasses.replace(PLAIN, schedule=Slowed(-1.0))),
+    "use_gradient=False": lambda: sample(diffusion_guide(prior.model(VP, 1), halve_until_small)),
+    "equinox.filter": lambda: sample(PLAIN, params=eqx.nn.MLP(2, 2, 2, 1, key=KEY)),
+    "needs its variables": lambda: sample(
+        diffusion_guide(DiffusionModel(LinenNet(), VP, (2,)), jnp.sum)
+    ),
     "vector of 2 or more": lambda: sample(PLAIN, times=[1.0]),
     "must be a Guide": lambda: sample(prior.model(VP, 1)),
     "must be a DiffusionModel": lambda: diffusion_guide(prior.denoise, jnp.sum),

@@ -114,7 +114,9 @@ def test_a_belief_has_the_moments_of_its_draws():
     noisy = jnp.asarray(rng.normal(size=(2, 4)))
     belief = Belief.of(Mixture(*map(jnp.asarray, parts)), noisy, jnp.ones((2, 1)))
     uniforms, normals = rng.uniform(size=(40_000, 4)), rng.normal(size=(40_000, 2, 4))
-    draws = jax.vmap(belief.draw, (0, 0, None), 1)(uniforms, normals, jnp.cumsum(belief.shares, axis=0))
+    draws = jax.vmap(belief.draw, (0, 0, None), 1)(
+        uniforms, normals, jnp.cumsum(belief.shares, axis=0)
+    )
     np.testing.assert_allclose(belief.moments(), [draws.mean(1), draws.var(1)], atol=0.02)
 
 

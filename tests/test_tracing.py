@@ -34,6 +34,11 @@ def test_unrolled_sums_change_no_result(fn, precision):
     )
 
 
+def test_rewriting_gives_way_to_disable_jit():
+    with jax.disable_jit():
+        assert call_rewritten(jnp.sum, jnp.ones(3)) == 3
+
+
 def test_only_short_sums_are_unrolled():
     def program(size):
         return str(jax.make_jaxpr(lambda x: call_rewritten(jnp.sum, x))(jnp.ones(size)))

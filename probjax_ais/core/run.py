@@ -69,6 +69,7 @@ def run(
     num_steps, thin = check_count("num_steps", num_steps), check_count("thin", thin)
     check_key(key)
     _check_parts(kernel, adaptor, params_schedule)
+    _check_params(params)
     args = _as_args(args)
     _check_rows("args", args, num_steps)
     _check_rows("params_schedule", params_schedule, num_steps)
@@ -102,6 +103,14 @@ def _check_parts(kernel: Any, adaptor: Any, params_schedule: PyTree) -> None:
         )
     if params_schedule is not None:
         raise ValueError("adaptor and params_schedule both set each step's params; pass one.")
+
+
+def _check_params(params: PyTree) -> None:
+    if functions := [leaf for leaf in jax.tree.leaves(params) if callable(leaf)]:
+        raise TypeError(
+            f"params must hold only numbers, but holds {functions[0]!r}. Use "
+            "kernel.init_params(state), or for a module, equinox.filter(module, equinox.is_array)."
+        )
 
 
 def _as_args(args: Any) -> tuple[PyTree, ...]:

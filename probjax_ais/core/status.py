@@ -54,7 +54,8 @@ _MESSAGES = {
     ),
     Status.ZERO_WEIGHTS: (
         "Every particle has zero weight (a log density of -inf), so the estimate of Z is 0. "
-        "Check the likelihood, or use more particles or a start that covers the target."
+        "Check the likelihood, or use more particles or a start that covers the target "
+        "(for score_guide, its location and scale)."
     ),
     Status.INVALID_DENSITY: (
         "A log density is NaN or +inf at a live particle. Mend the model there; if NaN "

@@ -18,8 +18,8 @@ from probjax_ais.population.rewriting import map_model
 
 Variance = Literal["posterior", "forward"]
 
-# With more signal than this beside the noise, a model's law is not that of noise.
-_MAX_FIRST_SIGNAL = 0.1
+# Signal may be this large beside the noise at the first time, and noise beside signal at the last.
+_NEGLIGIBLE = 0.1
 
 
 class Hints(NamedTuple):
@@ -74,10 +74,13 @@ class Guide(Steering):
         if self.variance not in ("posterior", "forward"):
             raise ValueError(f"variance must be 'posterior' or 'forward', not {self.variance!r}.")
 
-    def can_start(self, level: Level) -> jax.Array:
-        """Whether the model's law at `level` is noise, or as near as it ever gets."""
-        latest = self.schedule.level(self.schedule.t_max)
-        return level.blur >= jnp.minimum(1 / _MAX_FIRST_SIGNAL, 0.9 * latest.blur)
+    def spans(self, first: Level, last: Level) -> jax.Array:
+        """Whether a grid starts from noise and ends clean, or as near as the schedule gets."""
+        most, least = (
+            self.schedule.level(t).blur for t in (self.schedule.t_max, self.schedule.t_min)
+        )
+        is_noise = first.blur >= jnp.minimum(1 / _NEGLIGIBLE, 0.9 * most)
+        return is_noise & (last.blur <= jnp.maximum(_NEGLIGIBLE, 1.1 * least))
 
     def start(
         self, key: jax.Array, level: Level, num_particles: int, batch_size: int | None
@@ -88,7 +91,7 @@ class Guide(Steering):
 
     def look(self, noise: Noise, scene: Scene, particles: jax.Array) -> Outlook:
         """Call `predict` once for each particle."""
-        time = self.schedule.network_time(scene.stride.start.time)
+        time = scene.stride.start.time
 
         def twist(x: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
             denoised, log_twist = self._check(self.predict(key, scene.params, x, time))
@@ -101,7 +104,12 @@ class Guide(Steering):
             (log_twist, denoised), gradient = jax.value_and_grad(twist, has_aux=True)(*row)
             return Outlook(log_twist, Hints(denoised, gradient))
 
-        return map_model(look_from, (particles, noise.keys(0)), scene.batch_size)
+        try:
+            return map_model(look_from, (particles, noise.keys(0)), scene.batch_size)
+        except ValueError as error:
+            if "Reverse-mode" in str(error) or "JVP" in str(error):
+                error.add_note("For a twist that has no gradient, pass use_gradient=False.")
+            raise
 
     def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
         """Take the model's reverse step, shifted along the gradient."""

@@ -10,11 +10,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from probjax_ais.core.checks import check_values
-from probjax_ais.core.packing import pack, pack_function
+from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.diffusion.guide import Variance
 from probjax_ais.diffusion.schedules import NoiseSchedule, check_schedule
 from probjax_ais.diffusion.steering import as_shape
+from probjax_ais.population.particles import is_real
 
 _DENOISERS: dict[str, Callable[..., jax.Array]] = {
     "noise": lambda output, x, signal, noise: (x - noise * output) / signal,
@@ -95,7 +96,11 @@ class _Skeleton:
     others: tuple[Any, ...] = static()
 
     def __call__(self, params: PyTree, x: jax.Array, t: jax.Array) -> jax.Array:
+        params = jax.tree.map(jnp.asarray, params)
         arrays = self.structure.flatten_up_to(params)
+        # A convolution takes only inputs of its weights' dtype.
+        if dtypes := [a.dtype for a in jax.tree.leaves(params) if is_real(a)]:
+            x = x.astype(jnp.result_type(*dtypes))
         pairs = zip(arrays, self.others, strict=True)
         return self.structure.unflatten(a if other is None else other for a, other in pairs)(x, t)
 
@@ -104,14 +109,19 @@ def _as_function(network: Any) -> tuple[Callable[..., Any], PyTree]:
     """Return the network as a function of `(params, x, t)`, and any weights that it holds."""
     leaves, structure = jax.tree.flatten(network)
     is_array = [isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves]
-    if callable(network) and any(is_array) and not isinstance(network, functools.partial):
+    is_function = isinstance(network, functools.partial | Packed | _Skeleton)
+    if callable(network) and not is_function and not jax.tree_util.all_leaves([network]):
         others = tuple(None if array else x for x, array in zip(leaves, is_array, strict=True))
         arrays = (x if array else None for x, array in zip(leaves, is_array, strict=True))
-        return _Skeleton(structure, others), structure.unflatten(arrays)
+        return _Skeleton(structure, others), jax.tree.unflatten(structure, arrays)
     if hasattr(network, "apply"):
         return pack(Partial(_apply, network)), None
     return pack_function("network", network), None
 
 
 def _apply(module: Any, params: PyTree, x: jax.Array, t: jax.Array) -> jax.Array:
+    if params is None:
+        raise TypeError(
+            "A Flax module needs its variables, as the params of run or DiffusionModel."
+        )
     return module.apply(params, x, t)

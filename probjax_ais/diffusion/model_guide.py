@@ -71,7 +71,8 @@ def diffusion_guide(
         use_gradient: Whether to shift each step along the twist's gradient, which takes a
             backward pass through `V` and the network.
         soften: Whether to scale the twist down while the denoised estimate is less certain than
-            `V` is sharp. Each step then also evaluates `V` at 64 to 512 noisy points.
+            `V` is sharp. Each step then also evaluates `V` at 64 to 512 points, some of them
+            far from any data.
 
     Example:
         >>> from probjax_ais import VPNoiseSchedule, diffusion_smc, expectation, run

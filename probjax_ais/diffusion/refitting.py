@@ -21,7 +21,7 @@ _KEPT_ESS = 0.25
 _INERTIA = 8.0
 # This much of the mixture is shared equally, so that no component falls out of use.
 _EVEN_SHARE = 0.05
-_NEGLIGIBLE_SHARE = 1e-4
+_NEGLIGIBLE_SHARE, _HUGE = 1e-4, 1e8
 # Earlier components explain more than this share of the draws of one that is spare,
 _SPARE_OVERLAP = 0.2
 # and less than this share for one that has a mode of its own.
@@ -50,6 +50,9 @@ def refit(
     points = (old.means[..., None] + old.scales[..., None] * draws).reshape(size, -1)
     log_joint = old.log_joint(points)
     values = log_target(fit.frame.to_outer(points)).reshape(count, -1)
+    # A huge constant stands for -inf: it shows no way to the support.
+    is_plateau = (jnp.ptp(values, axis=1) == 0) & (values[:, 0] < -_HUGE)
+    values = jnp.where(is_plateau[:, None], -jnp.inf, values)
     log_ratios = values - jax.nn.logsumexp(log_joint, axis=0).reshape(count, -1)
     own_ratios = values + jnp.sum(draws**2, axis=0) / 2
 

@@ -1,5 +1,6 @@
 """`diffusion_smc`: checks of its arguments, and the contract's methods around its step."""
 
+import dataclasses
 from functools import partial
 from typing import Any, Literal
 
@@ -8,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from probjax_ais.core.captures import captures
 from probjax_ais.core.checks import check_count, check_fraction, check_key, is_traced
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives
@@ -37,7 +39,7 @@ class DiffusionSampler:
     def init(self, key: jax.Array, num_particles: int, params: PyTree = None) -> DiffusionState:
         """Draw `num_particles` equally weighted particles of noise at the first time.
 
-        Given `params`, it also checks their shapes. It evaluates no network.
+        It evaluates no network. Any `params` only have their shapes checked; `run` needs them too.
         """
         check_key(key)
         state = self._init(key, check_count("num_particles", num_particles))
@@ -71,8 +73,10 @@ class DiffusionSampler:
         idle = state, idle_info(state)
 
         def advance() -> Outcome:
+            # A run that is continued may be given the same key again.
+            own_key = jax.random.fold_in(key, index)
             is_last = index == len(self.times) - 1
-            new, info = take_step(key, state, guide, scene, self.selection, is_last)
+            new, info = take_step(own_key, state, guide, scene, self.selection, is_last)
             return select(in_this_lane(running), (keep_last_good(state, new), info), idle)
 
         return refuse_derivatives(jax.lax.cond(in_any_lane(running), advance, lambda: idle))
@@ -102,7 +106,7 @@ class DiffusionSampler:
         state = jax.device_get(state)
         details = f"It stopped at time {state.time!s}, on a grid of {len(self.times) - 1} steps."
         if state.status in BLAMES_A_PARTICLE:
-            shown = np.array2string(state.ledger.offender, threshold=32)
+            shown = np.array2string(np.asarray(state.ledger.offender), threshold=32)
             details += f" One such particle is {shown}."
         return details
 
@@ -171,6 +175,9 @@ def diffusion_smc(
         )
     check_fraction("resampling_threshold", resampling_threshold, allow_one=True)
     packed, times = pack(guide), jnp.asarray(times, float)
+    if jax.tree_util.all_leaves([guide.schedule]):  # Then its numbers are part of the program.
+        fingerprint = packed.fingerprint, captures(guide.schedule.scales)
+        packed = dataclasses.replace(packed, fingerprint=fingerprint)
     _check_times(packed, times)
     return DiffusionSampler(
         guide=packed,
@@ -183,11 +190,19 @@ def diffusion_smc(
 
 @jax.jit
 def _assess(packed: Packed, times: jax.Array) -> jax.Array:
-    """Whether the times fall, lie in the schedule and start from noise; shape (3,)."""
+    """Which of the requirements in `_check_times` hold, shape (4,)."""
     guide = packed.unpack()
-    starts_well = guide.can_start(guide.schedule.level(times[0]))
-    falls, lies_within = jnp.all(jnp.diff(times) < 0), jnp.all(guide.schedule.has_time(times))
-    return jnp.array([falls, lies_within, starts_well])
+    levels = guide.schedule.level(times)
+    blurs = jnp.broadcast_to(levels.blur, times.shape)
+    sharpens = jnp.isfinite(blurs[0]) & (blurs[0] > blurs[-1]) & (blurs[-1] > 0)
+    return jnp.array(
+        [
+            jnp.all(jnp.diff(times) < 0),
+            jnp.all(guide.schedule.has_time(times)),
+            sharpens & jnp.all(jnp.diff(blurs) <= 0),
+            guide.spans(guide.schedule.level(times[0]), guide.schedule.level(times[-1])),
+        ]
+    )
 
 
 def _check_times(guide: Packed, times: jax.Array) -> None:
@@ -200,7 +215,9 @@ def _check_times(guide: Packed, times: jax.Array) -> None:
         "fall strictly, from noise to data",
         f"lie between the schedule's t_min={schedule.t_min} and t_max={schedule.t_max}, and be "
         "whole numbers if it is discrete",
-        f"start at or near t_max={schedule.t_max}, where the model's law is all noise",
+        "be ones at which the schedule's noise over signal is finite, positive and falling",
+        f"start near t_max={schedule.t_max}, where the model's law is all noise, and end near "
+        f"t_min={schedule.t_min}, where it is clean",
     )
     for met, requirement in zip(np.asarray(holds), requirements, strict=True):
         if not met:

@@ -170,7 +170,8 @@ def score_guide(
         num_inner: Evaluations of the target for each particle and step.
         location: Where the search for modes is centred; a number, or an array of `shape`.
         scale: About how far from there the modes may lie; likewise.
-        num_components: Those of the mixture; at least twice the number of modes.
+        num_components: Those of the mixture; at least twice the number of modes. With fewer than
+            3, a run cannot tell that it has too few.
         num_warmup_rounds: Rounds of the fit. Each evaluates the target about `21 * d` times for
             each component, with the number of coordinates d counted as 8 to 64.
 

@@ -23,10 +23,11 @@ class DiffusionState(NamedTuple):
         particles: Shape (n, *guide.shape).
         log_weights: Normalised, shape (n,).
         time: The time of the grid that the particles have reached, shape ().
-        log_evidence: Shape (): the estimate of log Z once `finished`, and a rough guess before.
+        log_evidence: Shape (): the estimate of log Z once `finished`; before that, a running sum.
         finished: Whether the particles and weights stand for the target, shape ().
         status: A `Status` code, shape (). After a failure, steps change nothing.
         nan_share: The share of weight that `on_nan="reject"` has set to zero, shape ().
+            It stays 0 with `score_guide`, whose particles never land on such points.
         ledger: Internal bookkeeping.
     """
 

@@ -71,8 +71,8 @@ class Steering(abc.ABC):
         """Return the params to use when `run` is given None."""
         return None
 
-    def can_start(self, level: Level) -> jax.Array | bool:
-        """Whether `start` is right at this level."""
+    def spans(self, first: Level, last: Level) -> jax.Array | bool:
+        """Whether a grid between these levels leads to the target."""
         return True
 
     def status(self, memory: PyTree) -> jax.Array:

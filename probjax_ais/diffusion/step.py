@@ -20,6 +20,9 @@ Outcome: TypeAlias = tuple[DiffusionState, DiffusionInfo]
 
 # A particle with no twist of its own gets this share of a typical one.
 _STAND_IN_SHARE = 0.25
+# A log twist this far below the best stands for -inf.
+_HARD_PENALTY = 1e6
+_DEEPEST_GAP = 100.0
 
 
 def take_step(
@@ -37,7 +40,7 @@ def take_step(
     outlook = guide.look(noise.fork(0), scene, state.particles)
 
     def go_on() -> Outcome:
-        log_twist = _positive(outlook.log_twist, state.log_weights)
+        log_twist = _moderate(outlook.log_twist, state.log_weights)
         new, product = _reweight(state, log_twist, reject_nan=False)
         selected = selection.apply(key, new.log_weights, product.ess, size)
         assert selected.parents is not None
@@ -74,12 +77,15 @@ def keep_last_good(old: DiffusionState, new: DiffusionState) -> DiffusionState:
     return select(is_good, new, old._replace(status=new.status, ledger=ledger))
 
 
-def _positive(log_twist: jax.Array, log_weights: jax.Array) -> jax.Array:
-    """Stand in for twists that are zero, infinite or NaN: their paths may yet end well."""
-    known = jnp.isfinite(log_twist)
-    shares = jnp.where(known, jnp.exp(log_weights), 0)
-    typical = jnp.where(jnp.any(shares > 0), weights.average(log_twist, shares), 0)
-    return jnp.where(known, log_twist, typical + math.log(_STAND_IN_SHARE))
+def _moderate(log_twist: jax.Array, log_weights: jax.Array) -> jax.Array:
+    """Return a positive twist, whose logs are small enough to be divided out accurately."""
+    known = jnp.isfinite(log_twist) & weights.is_live(log_weights)
+    gaps = log_twist - weights.peak(jnp.where(known, log_twist, -jnp.inf))
+    known &= gaps > -_HARD_PENALTY
+    gaps = jnp.maximum(gaps, -_DEEPEST_GAP)
+    # The paths of particles whose twist is zero, infinite or NaN may yet end well.
+    typical = jnp.log(jnp.sum(jnp.exp(gaps), where=known) / jnp.sum(known))
+    return jnp.where(known, gaps, jnp.nan_to_num(typical) + math.log(_STAND_IN_SHARE))
 
 
 def _reweight(

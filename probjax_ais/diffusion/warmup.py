@@ -38,9 +38,20 @@ def warm_up(
         values = log_target(points)
         return jnp.where(values < jnp.inf, values, -jnp.inf)
 
-    def fresh_start(noise: Noise, frame: Frame, widening: jax.Array | float) -> Mixture:
-        means, deviations = scatter(noise, location, scale * widening)
+    def fresh_start(noise: Noise, frame: Frame, centres: jax.Array, scales: jax.Array) -> Mixture:
+        means, deviations = scatter(noise, centres, scales)
         return Mixture(weights.uniform(num_components), frame.to_inner(means), deviations / 2)
+
+    def restart(key: jax.Array, fit: Fit, along_diagonal: jax.Array) -> Mixture:
+        # Orthants and boxes, which chance would not hit in many dimensions, hold the diagonal.
+        noise = Noise.of(key, num_components)
+        log_widening, offset = noise.normal(2, dtype)
+        scales = scale * jnp.exp(2 * log_widening)
+        centres, scales = select(
+            along_diagonal, (location + offset * scales, scales / 16), (location, scales)
+        )
+        fresh = fresh_start(noise.skip(2), fit.frame, centres, scales)
+        return fresh._replace(log_shares=fit.mixture.log_shares)
 
     def scout(key: jax.Array, fit: Fit, spareness: jax.Array) -> Mixture:
         # Half search where the user pointed, and half around what has been found.
@@ -55,9 +66,7 @@ def warm_up(
         noise = Noise.of(keys[0], num_components * num_draws)
         fit, is_lost, spareness = refit(noise, valid_target, old, index < _LONE_ROUNDS * num_rounds)
         # A component that saw none of the support starts again, on some other scale.
-        noise = Noise.of(keys[1], num_components)
-        fresh = fresh_start(noise.skip(1), fit.frame, jnp.exp(2 * noise.normal(1, dtype)))
-        fresh = fresh._replace(log_shares=fit.mixture.log_shares)
+        fresh = restart(keys[1], fit, index % 2 == 0)
         fit = fit._replace(mixture=select(is_lost, fresh, fit.mixture))
         is_early = index < _SCOUTED_ROUNDS * num_rounds
         mixture = jax.lax.cond(
@@ -66,7 +75,9 @@ def warm_up(
         return fit._replace(mixture=mixture)
 
     frame = Frame.at(location)
-    mixture = fresh_start(Noise.of(jax.random.fold_in(key, 0), num_components), frame, 1.0)
+    mixture = fresh_start(
+        Noise.of(jax.random.fold_in(key, 0), num_components), frame, location, scale
+    )
     first = Fit(frame, mixture, jnp.zeros((), dtype), jnp.int32(0))
     fit = jax.lax.fori_loop(0, num_rounds, one_round, first)
     return fit._replace(mixture=_widened(fit.mixture))
