@@ -76,7 +76,7 @@ def test_a_hard_constraint_that_no_early_estimate_meets():
 
 def test_a_huge_penalty_is_a_hard_constraint():
     window = lambda x: jnp.where(jnp.abs(x[0] - 1.5) < 0.3, 0.0, -1e9)
-    results = replicate(diffusion_guide(prior.model(VP, 1), window))
+    results = replicate(diffusion_guide(prior.model(VP, 1), window), size=1024)
     assert_exact(results, prior.sampled_law(VP, TIMES), lambda x: abs(x - 1.5) < 0.3)
 
 
