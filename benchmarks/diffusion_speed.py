@@ -10,21 +10,10 @@ import numpy as np
 from jax.scipy.stats import norm
 
 import probjax_ais as pa
-from benchmarks.timing import compile_cold, interleave
+from benchmarks.timing import compile_cold, ratio
 from docs.examples import denoiser
 
 KEY, SCHEDULE = jax.random.key(0), pa.VPNoiseSchedule()
-
-
-def ratio(first: Any, second: Any, budget: float = 6.0) -> str:
-    """Time two warm calls in turn; give their medians and the quartiles of their ratio."""
-    jax.block_until_ready((first(), second()))
-    times, _ = interleave([lambda _: first(), lambda _: second()], budget, min_rounds=5)
-    low, middle, high = np.quantile(times[:, 0] / times[:, 1], [0.25, 0.5, 0.75])
-    return (
-        "{:.3g} | {:.3g}".format(*np.median(times, 0))
-        + f" | {middle:.2f} ({low:.2f} to {high:.2f})"
-    )
 
 
 def overhead(name: str, model: Any, weights: Any, size: int, num_steps: int) -> None:
@@ -41,7 +30,8 @@ def overhead(name: str, model: Any, weights: Any, size: int, num_steps: int) -> 
             fn = jax.grad(fn) if use_gradient else partial(model.denoise, weights, t=t)
             return x + 1e-9 * jax.vmap(fn)(x), None
 
-        return jax.lax.scan(call, points, times[:-1])[0]
+        # Unrolled, convolutions escape the slow layouts of a plain loop.
+        return jax.lax.scan(call, points, times[:-1], unroll=num_steps <= 3)[0]
 
     times = model.schedule.times(num_steps)
     for use_gradient in (True, False):
@@ -76,48 +66,44 @@ def plain_score_smc(target: Any, fit: Any, times: Any, size: int, num_inner: int
     def log_joint(x: jax.Array, blur: Any) -> jax.Array:
         return mixture.log_shares + norm.logpdf(x, means, jnp.hypot(scales, blur)).sum(1)
 
-    def look(key: Any, x: jax.Array, blur: jax.Array) -> tuple[jax.Array, ...]:
+    def draw(key: Any, x: jax.Array, blur: jax.Array, count: int) -> tuple[jax.Array, ...]:
         choice_key, draw_key = jax.random.split(key)
         joint, pulls = log_joint(x, blur), scales**2 / (scales**2 + blur**2)
-        shares, centres, variances = (
-            jax.nn.softmax(joint),
-            means + pulls * (x - means),
-            pulls * blur**2,
-        )
-        mean = shares @ centres
-        variance = shares @ (variances + (centres - mean) ** 2)
-        chosen = jax.random.choice(choice_key, len(shares), (num_inner,), p=shares)
-        draws = jax.random.normal(draw_key, (num_inner, len(x)))
-        draws = centres[chosen] + jnp.sqrt(variances[chosen]) * draws
-        outer = frame.to_outer(draws.T).T
-        ratios = jax.vmap(target)(outer) - jax.nn.logsumexp(
-            jax.vmap(log_joint, (0, None))(draws, 0), 1
-        )
+        shares = jax.nn.softmax(joint)
+        centres, variances = means + pulls * (x - means), pulls * blur**2
+        chosen = jax.random.choice(choice_key, len(shares), (count,), p=shares)
+        normals = jax.random.normal(draw_key, (count, len(x)))
+        variance = shares @ (variances + (centres - shares @ centres) ** 2)
+        draws = centres[chosen] + jnp.sqrt(variances[chosen]) * normals
+        return draws, jax.nn.logsumexp(joint), variance
+
+    def look(key: Any, x: jax.Array, blur: jax.Array) -> tuple[jax.Array, ...]:
+        draws, marginal, variance = draw(key, x, blur, num_inner)
+        proposed = jax.nn.logsumexp(jax.vmap(log_joint, (0, None))(draws, 0), axis=1)
+        ratios = jax.vmap(target)(frame.to_outer(draws.T).T) - proposed
         total, inner = jax.nn.logsumexp(ratios), jax.nn.softmax(ratios)
         trimmed = total + jnp.log1p(-jnp.minimum(inner @ inner, 1))
         padded = jnp.logaddexp(trimmed, fit.log_mass + np.log(4))
         shift = inner @ draws - draws.mean(0)
         credit = 1 - len(x) * (inner @ inner - 1 / num_inner) / jnp.sum(shift**2 / variance)
-        mean += jnp.exp(trimmed - padded) * jnp.clip(jnp.nan_to_num(credit), 0, 1) * shift
-        marginal = jax.nn.logsumexp(joint)
-        return (
-            marginal + padded - np.log(num_inner + 4),
-            marginal + total - np.log(num_inner),
-            mean,
-            variance,
-        )
+        shift *= jnp.exp(trimmed - padded) * jnp.clip(jnp.nan_to_num(credit), 0, 1)
+        twist = marginal + padded - np.log(num_inner + 4)
+        return twist, marginal + total - np.log(num_inner), shift
 
-    def advance(key: Any, x: Any, mean: Any, variance: Any, old: Any, new: Any) -> Any:
+    def advance(key: Any, x: Any, shift: Any, old: Any, new: Any) -> Any:
+        clean_key, step_key = jax.random.split(key)
+        (clean,), marginal, _ = draw(clean_key, x, old, 1)
         kept, forward = (new / old) ** 2, jnp.sqrt(old**2 - new**2)
-        centre = kept * x + (1 - kept) * mean
-        spread = jnp.sqrt(kept * forward**2 + (1 - kept) ** 2 * variance)
-        y = centre + spread * jax.random.normal(key, x.shape)
-        return y, jnp.sum(norm.logpdf(x, y, forward) - norm.logpdf(y, centre, spread))
+        y = kept * x + (1 - kept) * clean
+        y += jnp.sqrt(kept) * forward * jax.random.normal(step_key, x.shape)
+        z = y + (1 - kept) * shift
+        gain = jnp.sum(norm.logpdf(x, z, forward) - norm.logpdf(x, y, forward))
+        return z, gain + marginal - jax.nn.logsumexp(log_joint(y, new))
 
     def step(carry: Any, row: Any) -> Any:
         (x, offset, log_weights), (key, old, new) = carry, row
         keys = jax.random.split(key, (3, size))
-        twist, estimate, mean, variance = jax.vmap(look, (0, 0, None))(keys[0], x, old)
+        twist, estimate, shift = jax.vmap(look, (0, 0, None))(keys[0], x, old)
         log_evidence = jax.nn.logsumexp(log_weights + estimate - offset)
         log_weights += twist - offset
         even = jnp.full(size, jax.nn.logsumexp(log_weights) - np.log(size))
@@ -126,8 +112,8 @@ def plain_score_smc(target: Any, fit: Any, times: Any, size: int, num_inner: int
             lambda: (pa.resampling.systematic(keys[1, 0], log_weights, size), even),
             lambda: (jnp.arange(size), log_weights),
         )
-        moving = keys[2], x[parents], mean[parents], variance[parents], old, new
-        x, gain = jax.vmap(advance, (0, 0, 0, 0, None, None))(*moving)
+        moving = keys[2], x[parents], shift[parents], old, new
+        x, gain = jax.vmap(advance, (0, 0, 0, None, None))(*moving)
         return (x, twist[parents] - gain, log_weights), log_evidence
 
     blurs, keys = SCHEDULE.level(times).blur[:, None] * unit, jax.random.split(key, len(times))

@@ -127,7 +127,7 @@ def versus_tempering(pattern: str, num_seeds: int) -> None:
     for name, target in selected(TARGETS, pattern):
         budget = 1024 * 50 * 32 + 60 * 16 * 21 * min(max(target.size, 8), 64)
         stages = measure(partial(temper, target, 4096), target, 2)[2].mean()
-        size = int(budget / (20 * stages))  # A gradient counts as one evaluation.
+        size = int(budget / (20 * max(stages, 1)))  # A gradient counts as one evaluation.
         cells = []
         for sample in (partial(diffuse, target, 1024, 50, 32), partial(temper, target, size)):
             errors, masses, _, elapsed = measure(sample, target, num_seeds)

@@ -31,6 +31,17 @@ def interleave(
     return np.array(times), outputs
 
 
+def ratio(first: Any, second: Any, budget: float = 6.0) -> str:
+    """Time two warm calls in turn; give their medians and the quartiles of their ratio."""
+    jax.block_until_ready((first(), second()))
+    times, _ = interleave([lambda _: first(), lambda _: second()], budget, min_rounds=5)
+    low, middle, high = np.quantile(times[:, 0] / times[:, 1], [0.25, 0.5, 0.75])
+    return (
+        "{:.3g} | {:.3g}".format(*np.median(times, 0))
+        + f" | {middle:.2f} ({low:.2f} to {high:.2f})"
+    )
+
+
 def compile_cold(fn: Callable[..., Any], *args: Any) -> tuple[Any, float, int]:
     """Compile from empty caches; return the program, the seconds taken and XLA's peak bytes."""
     jax.clear_caches()

@@ -11,6 +11,7 @@ from probjax_ais.core.contract import Adaptor, Kernel
 from probjax_ais.core.result import Result
 from probjax_ais.core.run import run
 from probjax_ais.core.status import InferenceError, Status
+from probjax_ais.core.store import CheckpointError
 from probjax_ais.diagnostics.expectation import expectation
 from probjax_ais.diagnostics.population import population_diagnostics
 from probjax_ais.diagnostics.replicates import summarize_replicates
@@ -32,9 +33,11 @@ from probjax_ais.gradients.tuning import tune_annealing
 from probjax_ais.inference.api import infer
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.comparison import Comparison, compare
+from probjax_ais.inference.many import map_problems
 from probjax_ais.inference.model import Reference
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.result import Inference
+from probjax_ais.inference.updating import update
 from probjax_ais.moves.blocks import blocks
 from probjax_ais.moves.crank_nicolson import PcnParams, pcn
 from probjax_ais.moves.custom import custom_move
@@ -47,6 +50,7 @@ from probjax_ais.moves.site_by_site import discrete_gibbs, discrete_metropolis
 from probjax_ais.moves.slice import slice_sampler
 from probjax_ais.reranking.api import certified_rerank
 from probjax_ais.reranking.certificate import Reranking
+from probjax_ais.storage import load, save
 from probjax_ais.tempering.paths import Target, geometric_path
 from probjax_ais.tempering.samplers import ais, smc
 from probjax_ais.tempering.state import SamplerInfo, SamplerState
@@ -55,6 +59,7 @@ __all__ = [
     "Adaptor",
     "Annealing",
     "Bounds",
+    "CheckpointError",
     "Comparison",
     "DiffusionInfo",
     "DiffusionState",
@@ -98,8 +103,10 @@ __all__ = [
     "geometric_path",
     "hmc",
     "infer",
+    "load",
     "locally_balanced",
     "mala",
+    "map_problems",
     "neural",
     "optimize_schedule",
     "particle_adaptor",
@@ -108,6 +115,7 @@ __all__ = [
     "random_walk",
     "resampling",
     "run",
+    "save",
     "score_guide",
     "slice_sampler",
     "smc",
@@ -117,4 +125,5 @@ __all__ = [
     "terminal_chains",
     "testing",
     "tune_annealing",
+    "update",
 ]

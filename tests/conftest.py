@@ -8,6 +8,7 @@ FLAGS = "--xla_backend_optimization_level=1"
 if jax.__version_info__ < (0, 11):  # Later versions have only the slower code generator.
     FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", FLAGS)
+jax.config.update("jax_num_cpu_devices", 8)
 # Unoptimised programs compile twice as fast, and run too slowly only for these.
 HEAVY = {"test_infer", "test_reranking", "test_resampling"}
 

@@ -1,11 +1,15 @@
 """Small models with exact answers, and ways to run and judge samplers."""
 
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax.scipy.stats import norm
 
 import probjax_ais as pa
+from probjax_ais.core.store import Store
 
 KEY = jax.random.key(0)
 # Model G: x ~ N(0, 1), with 2 observed under unit noise. Its posterior is N(1, 1/2).
@@ -110,3 +114,22 @@ class Spy:
     @property
     def points(self):
         return np.concatenate([batch.ravel() for batch in self.batches])
+
+
+def interrupted(call, num_saves, **options):
+    """Call with a save after every stretch, and press Ctrl-C after so many saves."""
+    write, saves = Store.write, iter(range(num_saves - 1, -1, -1))
+
+    def write_and_count(*args):
+        write(*args)
+        if next(saves) == 0:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(Store, "write", write_and_count), pytest.raises(KeyboardInterrupt):
+        call(checkpoint_seconds=0, **options)
+
+
+def assert_identical(found, expected):
+    assert jax.tree.structure(found) == jax.tree.structure(expected)
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(a, b, strict=True)

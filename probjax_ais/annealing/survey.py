@@ -66,13 +66,9 @@ def anneal(
     """Take the first `num_steps` temperatures; return the end, and each step's divergence."""
     kernel = Scheduled(sampler, Partial(_row, temperatures, params), num_steps)
     first = jnp.int32(0), sampler.refresh(sampler.init(key, draws))
-    result = run(key, kernel, first, None, len(temperatures), collect={"divergence": _info})
+    result = run(key, kernel, first, None, len(temperatures), collect="divergence")
     return sampler.finalize(result.state[1]), result.trace["divergence"]
 
 
 def _row(temperatures: jax.Array, params: PyTree, step: jax.Array) -> tuple[jax.Array, PyTree]:
     return temperatures[step - 1], params
-
-
-def _info(state: PyTree, info: jax.Array) -> jax.Array:
-    return info

@@ -38,6 +38,17 @@ def _keep_lanes(size: int, batched: list[bool], flag: jax.Array) -> tuple[jax.Ar
     return flag, batched[0]
 
 
+@custom_vmap
+def mean_of_lanes(value: jax.Array) -> jax.Array:
+    """The mean of a number over all enclosing `vmap`s, NaN left out, as a float."""
+    return value.astype(float)
+
+
+@mean_of_lanes.def_vmap
+def _average_lanes(size: int, batched: list[bool], value: jax.Array) -> tuple[jax.Array, bool]:
+    return mean_of_lanes(jnp.nanmean(value.astype(float))), False
+
+
 def when(flag: jax.Array, change: Callable[[T], T], value: T) -> T:
     """Apply `change` if `flag`. Unlike `cond` under `vmap`, skip it if no lane wants it."""
     return jax.lax.cond(

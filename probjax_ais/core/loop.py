@@ -1,4 +1,4 @@
-"""The one compiled loop behind `run`."""
+"""The one compiled loop behind `run`, whole or in stretches."""
 
 from functools import partial
 from typing import Any, NamedTuple
@@ -6,12 +6,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core import trace
+from probjax_ais.core import placement, trace
 from probjax_ais.core.lanes import in_any_lane, in_this_lane
+from probjax_ais.core.pacing import Report
 from probjax_ais.core.packing import Packed
-from probjax_ais.core.pytrees import PyTree, select
+from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, select, static
 from probjax_ais.core.result import Result
 from probjax_ais.core.status import Status, first_failure, or_else
+
+# The fields of a state or its info that a progress bar shows.
+_READINGS = "temperature", "time", "ess", "acceptance_rate"
 
 
 class _Progress(NamedTuple):
@@ -21,80 +25,152 @@ class _Progress(NamedTuple):
     num_steps_taken: jax.Array
 
 
-@partial(jax.jit, static_argnames=("num_rows", "thin"))
-def drive(
-    key: jax.Array,
-    parts: Packed,
-    state: PyTree,
-    params: PyTree,
-    num_steps: int,
-    args: tuple[PyTree, ...],
-    params_schedule: PyTree,
-    *,
-    num_rows: int,
-    thin: int,
-) -> Result:
-    """Step until the kernel is done, fails or has taken `num_steps` steps."""
-    kernel, adaptor, observers = parts.unpack()
+class Carry(NamedTuple):
+    """All that changes in a run: the next step's index, the progress, and the trace."""
 
-    def params_at(index: jax.Array, current: PyTree) -> PyTree:
-        return current if params_schedule is None else _row(params_schedule, index)
+    step: jax.Array
+    progress: _Progress
+    rows: trace.Trace
+
+
+@pytree_dataclass
+class Loop:
+    """All that stays the same in a run. `parts` holds the kernel, adaptor and observers."""
+
+    key: jax.Array
+    parts: Packed
+    num_steps: int
+    args: tuple[PyTree, ...]
+    params_schedule: PyTree
+    num_rows: int = static()
+    thin: int = static()
+
+    def start(self, state: PyTree, params: PyTree) -> Carry:
+        """Return the carry before the first step."""
+        kernel, adaptor, observers = self.parts.unpack()
+        zero = jnp.int32(0)
+        state = _optional(kernel, "refresh", state, default=state)
+        params = self._params_at(zero, params)
+        first = _Progress(state, params, adaptor.init(state, params), zero)
+        row = trace.observe(observers, state, params, self._no_info(first) if observers else None)
+        return Carry(zero, first, trace.allocate(row, self.num_rows))
+
+    def advance(self, carry: Carry, allowance: Any) -> tuple[Carry, Report]:
+        """Step until the kernel is done or fails, or the steps or the `allowance` are spent."""
+        kernel, adaptor, observers = self.parts.unpack()
+        end = carry.step + jnp.minimum(
+            jnp.asarray(allowance).astype(jnp.int32), self.num_steps - carry.step
+        )
+
+        def is_open(carry: Carry, end: Any) -> jax.Array:
+            return (carry.step < end) & in_any_lane(_is_running(kernel, carry.progress.state))
+
+        def read(state: PyTree, info: PyTree) -> dict[str, jax.Array]:
+            fields = {**fields_of(info), **fields_of(state)}
+            shown = (name for name in _READINGS if isinstance(fields.get(name), jax.Array))
+            return {name: jnp.mean(fields[name], dtype=float) for name in shown}
+
+        def take_step(pair: tuple[Carry, Any]) -> tuple[Carry, Any]:
+            index, old, rows = pair[0]
+            params = self._params_at(index, old.params)
+            state, info = self._step(index, old.state, params)
+            succeeded = _status(kernel, state) == Status.OK
+            adapted = adaptor.update(old.adaptor_state, state, params, info)
+            adaptor_state, next_params = select(succeeded, adapted, (old.adaptor_state, params))
+            new = _Progress(state, next_params, adaptor_state, old.num_steps_taken + succeeded)
+            if self.num_rows:
+                row = trace.observe(observers, state, params, info)
+                rows = trace.write(rows, index // self.thin, row)
+            new = select(in_this_lane(_is_running(kernel, old.state)), new, old)
+            return placement.constrain(Carry(index + 1, new, rows)), read(state, info)
+
+        readings = read(carry.progress.state, self._no_info(carry.progress))
+        carry, readings = jax.lax.while_loop(
+            lambda pair: is_open(pair[0], end), take_step, (carry, readings)
+        )
+        return carry, Report(carry.step, is_open(carry, self.num_steps), readings)
+
+    def conclude(self, carry: Carry) -> Result:
+        """Return the result of a run that has stopped."""
+        (kernel, adaptor, observers), last = self.parts.unpack(), carry.progress
+        no_info = self._no_info(last) if observers else None
+        idle_row = trace.observe(observers, last.state, last.params, no_info)
+        state = _optional(kernel, "finalize", last.state, default=last.state)
+        done = _optional(kernel, "is_done", state)
+        unfinished = False if done is None else jnp.logical_not(done)
+        status = or_else(_status(kernel, state), first_failure({Status.STEP_CAP: unfinished}))
+        is_estimate = (status == Status.OK) | (status == Status.ZERO_WEIGHTS)
+
+        def estimate(name: str) -> jax.Array | None:
+            value = getattr(state, name, None)
+            return None if value is None else jnp.where(is_estimate, value, jnp.nan)
+
+        return Result(
+            state=state,
+            params=adaptor.finalize(last.adaptor_state, last.params),
+            adaptor_state=last.adaptor_state,
+            trace=trace.pad(carry.rows, last.num_steps_taken // self.thin, idle_row),
+            num_steps_taken=last.num_steps_taken,
+            status=status,
+            log_evidence=estimate("log_evidence"),
+            log_evidence_stderr=estimate("log_evidence_stderr"),
+        )
+
+    def _params_at(self, index: jax.Array, current: PyTree) -> PyTree:
+        return current if self.params_schedule is None else _row(self.params_schedule, index)
 
     @jax.jit  # Traced once, for the shape of the info and for the loop.
-    def step(index: jax.Array, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
-        return kernel.step(jax.random.fold_in(key, index), state, params, *_row(args, index))
+    def _step(self, index: jax.Array, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
+        key = jax.random.fold_in(self.key, index)
+        return self.parts.unpack()[0].step(key, state, params, *_row(self.args, index))
 
-    def should_continue(carry: tuple[jax.Array, _Progress, trace.Trace]) -> jax.Array:
-        index, progress, _ = carry
-        return (index < num_steps) & in_any_lane(_is_running(kernel, progress.state))
-
-    def advance(carry: tuple[jax.Array, _Progress, trace.Trace]) -> Any:
-        index, old, rows = carry
-        params = params_at(index, old.params)
-        state, info = step(index, old.state, params)
-        succeeded = _status(kernel, state) == Status.OK
-        adapted = adaptor.update(old.adaptor_state, state, params, info)
-        adaptor_state, next_params = select(succeeded, adapted, (old.adaptor_state, params))
-        new = _Progress(state, next_params, adaptor_state, old.num_steps_taken + succeeded)
-        if num_rows:
-            rows = trace.write(rows, index // thin, trace.observe(observers, state, params, info))
-        return index + 1, select(in_this_lane(_is_running(kernel, old.state)), new, old), rows
-
-    zero = jnp.int32(0)
-    state = _optional(kernel, "refresh", state, default=state)
-    params = params_at(zero, params)
-    no_info = trace.blank(step.eval_shape(zero, state, params)[1]) if observers else None
-    rows = trace.allocate(trace.observe(observers, state, params, no_info), num_rows)
-
-    first = _Progress(state, params, adaptor.init(state, params), zero)
-    _, last, rows = jax.lax.while_loop(should_continue, advance, (zero, first, rows))
-
-    idle_row = trace.observe(observers, last.state, last.params, no_info)
-    rows = trace.pad(rows, last.num_steps_taken // thin, idle_row)
-    return _conclude(kernel, adaptor, last, rows)
+    def _no_info(self, progress: _Progress) -> PyTree:
+        shapes = Loop._step.eval_shape(self, jnp.int32(0), progress.state, progress.params)
+        return trace.blank(shapes[1])
 
 
-def _conclude(kernel: Any, adaptor: Any, last: _Progress, rows: trace.Trace) -> Result:
-    state = _optional(kernel, "finalize", last.state, default=last.state)
-    done = _optional(kernel, "is_done", state)
-    unfinished = False if done is None else jnp.logical_not(done)
-    status = or_else(_status(kernel, state), first_failure({Status.STEP_CAP: unfinished}))
-    is_estimate = (status == Status.OK) | (status == Status.ZERO_WEIGHTS)
+@jax.jit
+def drive(loop: Loop, state: PyTree, params: PyTree) -> tuple[Result, Report]:
+    """Run the whole loop in one program, which is sooner dispatched than the three below.
 
-    def estimate(name: str) -> jax.Array | None:
-        value = getattr(state, name, None)
-        return None if value is None else jnp.where(is_estimate, value, jnp.nan)
+    The barriers and the report make XLA compile the same loop, so that it rounds the same way.
+    """
 
-    return Result(
-        state=state,
-        params=adaptor.finalize(last.adaptor_state, last.params),
-        adaptor_state=last.adaptor_state,
-        trace=rows,
-        num_steps_taken=last.num_steps_taken,
-        status=status,
-        log_evidence=estimate("log_evidence"),
-        log_evidence_stderr=estimate("log_evidence_stderr"),
-    )
+    def whole(loop: Loop, state: PyTree, params: PyTree) -> tuple[Result, Report]:
+        carry = jax.lax.optimization_barrier(loop.start(state, params))
+        carry, report = loop.advance(carry, loop.num_steps)
+        return loop.conclude(jax.lax.optimization_barrier(carry)), report
+
+    return placement.call_at(placement.find(state), whole, loop, state, params)
+
+
+@jax.jit
+def start(loop: Loop, state: PyTree, params: PyTree) -> Carry:
+    """`Loop.start`, compiled."""
+    return placement.call_at(placement.find(state), Loop.start, loop, state, params)
+
+
+@partial(jax.jit, donate_argnums=1)  # A long trace is not copied in every stretch.
+def advance(loop: Loop, carry: Carry, allowance: jax.Array) -> tuple[Carry, Report]:
+    """`Loop.advance`, compiled. It consumes `carry`."""
+    return placement.call_at(placement.find(carry), Loop.advance, loop, carry, allowance)
+
+
+@jax.jit
+def conclude(loop: Loop, carry: Carry) -> Result:
+    """`Loop.conclude`, compiled."""
+    return placement.call_at(placement.find(carry), Loop.conclude, loop, carry)
+
+
+@partial(jax.jit, keep_unused=True)  # The arguments say which devices to use.
+def probe(loop: Loop, carry: Carry) -> jax.Array:
+    """Return the kernel's `probe`, or nothing if it has none."""
+
+    def evaluate(loop: Loop, last: _Progress) -> jax.Array:
+        kernel = loop.parts.unpack()[0]
+        return kernel.probe(last.state, last.params) if hasattr(kernel, "probe") else jnp.zeros(0)
+
+    return placement.call_at(placement.find(carry), evaluate, loop, carry.progress)
 
 
 def _row(tree: PyTree, index: jax.Array) -> PyTree:

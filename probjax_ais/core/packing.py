@@ -36,7 +36,9 @@ class Packed:
         return jax.tree.unflatten(self.structure, leaves)
 
     def __call__(self, *args: Any) -> Any:
-        return self.unpack()(*args)
+        # An accelerator's default keeps 10 bits, which can move a log-likelihood by many nats.
+        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+            return self.unpack()(*args)
 
 
 def pack(value: Any) -> Packed:

@@ -1,14 +1,18 @@
 """`run`: checks its arguments, calls the compiled loop and reports failure."""
 
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from probjax_ais.core import loop
+from probjax_ais.core.bar import Style
+from probjax_ais.core.checkpoints import Checkpoints, Directory
 from probjax_ais.core.checks import check_count, check_key, is_traced
 from probjax_ais.core.contract import Adaptor
-from probjax_ais.core.loop import drive
+from probjax_ais.core.pacing import pace
 from probjax_ais.core.packing import pack
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.result import Result
@@ -30,6 +34,9 @@ def run(
     params_schedule: PyTree = None,
     collect: Collect = (),
     thin: int = 1,
+    progress: bool = False,
+    checkpoint: Directory | None = None,
+    checkpoint_seconds: float = 30.0,
     throw: bool = True,
 ) -> Result:
     """Drive a kernel in one compiled loop. Works under `jit` and `vmap`.
@@ -48,6 +55,9 @@ def run(
             a dict from names to functions `(state, info) -> pytree`. In rows after the run
             has stopped, the state repeats and the info is NaN, -1 or False.
         thin: Record steps `thin`, `2 * thin` and so on, counted from 1.
+        progress: Whether to show a progress bar.
+        checkpoint: A folder to save the run in as it goes. The same call resumes from it.
+        checkpoint_seconds: The least time between saves.
         throw: Whether to raise on failure. Under a trace, check `result.status` instead.
 
     Returns:
@@ -55,6 +65,7 @@ def run(
 
     Raises:
         InferenceError: If the status is not OK. It holds the partial result.
+        CheckpointError: If the checkpoint is damaged, of another problem, or cannot be written.
 
     Example:
         >>> from probjax_ais import mala
@@ -79,13 +90,30 @@ def run(
 
     parts = pack((kernel, _NO_ADAPTATION if adaptor is None else adaptor, observers))
     num_rows = num_steps // thin if observers else 0
-    result = drive(
-        key, parts, state, params, num_steps, args, params_schedule, num_rows=num_rows, thin=thin
-    )
+    job = loop.Loop(key, parts, num_steps, args, params_schedule, num_rows, thin)
+    store, style = None, None
+    if checkpoint is not None:
+        settings = {"key": key, "kernel": kernel, "state": state, "params": params}
+        settings |= {"args": args, "params_schedule": params_schedule, "adaptor": adaptor}
+        settings |= {"num_steps": num_steps, "thin": thin, "collect": list(observers)}
+        probe = partial(loop.probe, job)
+        store = Checkpoints(checkpoint, "run", checkpoint_seconds, settings, probe)
+    if progress:
+        style = Style("steps", None if _is_open_ended(kernel, state) else num_steps)
+    if style is None and store is None:
+        result, _ = loop.drive(job, state, params)
+    else:
+        last = pace(loop.advance, job, loop.start(job, state, params), style, store)
+        result = loop.conclude(job, last)
     if throw and not is_traced(result.status) and int(result.status) != Status.OK:
         explained = hasattr(kernel, "explain") and not is_traced(result.state)
         raise InferenceError(result, kernel.explain(result.state) if explained else "")
     return result
+
+
+def _is_open_ended(kernel: Any, state: PyTree) -> bool:
+    """Whether the kernel decides when to stop, so that `num_steps` is only a cap."""
+    return hasattr(kernel, "is_done") and kernel.is_done(state) is not None
 
 
 def _check_parts(kernel: Any, adaptor: Any, params_schedule: PyTree) -> None:

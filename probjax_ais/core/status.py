@@ -39,6 +39,7 @@ class Status(enum.IntEnum):
     INVALID_TIMES = 17
     INVALID_PREDICTION = 18
     TOO_MANY_MODES = 19
+    OTHER_LIKELIHOOD = 20
 
     @property
     def message(self) -> str:
@@ -130,6 +131,10 @@ _MESSAGES = {
         "Most components of score_guide's mixture have a part of the target to themselves, so "
         "other parts may have none. Raise num_components to twice the number of modes or more; "
         "for very many modes, or a thin curved ridge, use infer."
+    ),
+    Status.OTHER_LIKELIHOOD: (
+        "old_loglikelihood does not give the result's log-likelihoods at its draws. Pass the "
+        "likelihood, with its data, that the result was last fitted to."
     ),
 }
 BLAMES_A_PARTICLE = (

@@ -1,10 +1,14 @@
 """Weighted averages over a population."""
 
 from collections.abc import Callable
+from functools import partial
 
 import jax
 
+from probjax_ais.core import placement
 from probjax_ais.core.checks import check_count
+from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, get_field
 from probjax_ais.population import particles, weights
 
@@ -40,9 +44,30 @@ def expectation(
             f"state.log_weights has shape {log_weights.shape}, so the state holds several runs. "
             "Map expectation over them with jax.vmap."
         )
-    # `fn` stays outside any jit: it is often a new lambda, which would compile on every call.
+    # On one device, `fn` stays outside any jit: a new lambda would compile on every call.
+    if (place := placement.find(state)) is not None:
+        packed = pack_function("fn", fn)
+        return _sharded_expectation(place, packed, population, log_weights, batch_size)
+    return _expectation(fn, population, log_weights, batch_size)
+
+
+def _expectation(
+    fn: Callable[[PyTree], PyTree],
+    population: PyTree,
+    log_weights: jax.Array,
+    batch_size: int | None,
+) -> PyTree:
     weighted, relative = _without_zero_weights(population, log_weights)
     return _average(particles.map_particles(fn, weighted, batch_size), relative)
+
+
+@partial(jax.jit, static_argnums=4)
+def _sharded_expectation(
+    place: Placement, fn: Packed, population: PyTree, log_weights: jax.Array, batch_size: int | None
+) -> PyTree:
+    return placement.call_at(
+        place, partial(_expectation, batch_size=batch_size), fn, population, log_weights
+    )
 
 
 @jax.jit

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais.core import placement
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population import weights
 from probjax_ais.population.particles import count
@@ -50,7 +51,9 @@ def population_diagnostics(
             raise ValueError(f"{name} must have shape ({size},), but got {array.shape}.")
         return array
 
-    return _diagnose(
+    return placement.jit_at(
+        placement.choose(None, size, particles),
+        _diagnose,
         particles,
         weights.uniform(size) if log_weights is None else per_particle("log_weights", log_weights),
         None if ancestors is None else per_particle("ancestors", ancestors),

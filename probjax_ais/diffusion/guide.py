@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.derivatives import refuse_derivatives_in
-from probjax_ais.core.packing import pack_function
+from probjax_ais.core.packing import pack, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.diffusion.schedules import Level, NoiseSchedule, check_schedule
 from probjax_ais.diffusion.steering import Move, Outlook, Scene, Steering, as_shape
@@ -82,6 +82,11 @@ class Guide(Steering):
         is_noise = first.blur >= jnp.minimum(1 / _NEGLIGIBLE, 0.9 * most)
         return is_noise & (last.blur <= jnp.maximum(_NEGLIGIBLE, 1.1 * least))
 
+    def functions(self, params: PyTree, time: jax.Array) -> list[Callable[[jax.Array], Any]]:
+        """Return the potential, and the size of the denoised estimate."""
+        key = jax.random.key(0)
+        return [self.log_potential, lambda x: jnp.abs(self.predict(key, params, x, time)[0])]
+
     def start(
         self, key: jax.Array, level: Level, num_particles: int, batch_size: int | None
     ) -> tuple[Move, None]:
@@ -91,10 +96,11 @@ class Guide(Steering):
 
     def look(self, noise: Noise, scene: Scene, particles: jax.Array) -> Outlook:
         """Call `predict` once for each particle."""
-        time = scene.stride.start.time
+        # Networks keep the precision that they were trained in.
+        time, predict = scene.stride.start.time, pack(self.predict).unpack()
 
         def twist(x: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            denoised, log_twist = self._check(self.predict(key, scene.params, x, time))
+            denoised, log_twist = self._check(predict(key, scene.params, x, time))
             return scalar("The log twist", lambda _: log_twist)(x), denoised
 
         def look_from(row: tuple[jax.Array, jax.Array]) -> Outlook:

@@ -77,7 +77,7 @@ class DiffusionModel:
         """Return the mean of the clean point, given one noisy point `x` of `shape` at time `t`."""
         time = self.schedule.network_time(jnp.asarray(t))
         inputs = (x[None], time[None]) if self.batched else (x, time)
-        output = self.network(params, *inputs)
+        output = pack(self.network).unpack()(params, *inputs)
         if getattr(output, "shape", None) != inputs[0].shape:
             raise ValueError(
                 f"network must return an array shaped like its input, {inputs[0].shape}, but "

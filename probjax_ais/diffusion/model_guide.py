@@ -10,6 +10,7 @@ from probjax_ais.diffusion.model import DiffusionModel
 from probjax_ais.diffusion.steering import Outlook, Scene
 from probjax_ais.moves.density import LogDensity, scalar
 from probjax_ais.population.noise import Noise
+from probjax_ais.population.particles import take
 
 _MIN_PROBES, _MAX_PROBES = 32, 256
 
@@ -45,8 +46,9 @@ class ModelGuide(Guide):
         chosen = jnp.arange(num_probes) * len(denoised) // num_probes
         # The same probes serve every step, or their noise would shake the weights.
         probes = scene.stride.start.blur * self._normal(Noise.of(jax.random.key(0), num_probes))
-        points = jnp.concatenate([denoised[chosen] + probes, denoised[chosen] - probes])
-        drops = 2 * potentials[chosen] - self._potentials(points, scene).reshape(2, -1).sum(axis=0)
+        centres, heights = take((denoised, potentials), chosen)
+        points = jnp.concatenate([centres + probes, centres - probes])
+        drops = 2 * heights - self._potentials(points, scene).reshape(2, -1).sum(axis=0)
         known = jnp.isfinite(drops)
         mean, variance = jnp.mean(drops, where=known), jnp.var(drops, where=known)
         stiffness = jnp.minimum(variance / (2 * jnp.abs(mean)), jnp.sqrt(variance + mean**2))

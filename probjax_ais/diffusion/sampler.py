@@ -7,20 +7,24 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from probjax_ais.core import placement
 from probjax_ais.core.captures import captures
 from probjax_ais.core.checks import check_count, check_fraction, check_key, is_traced
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives
 from probjax_ais.core.lanes import in_any_lane, in_this_lane
 from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, select, static
 from probjax_ais.core.status import BLAMES_A_PARTICLE, Status, first_failure, or_else
 from probjax_ais.diffusion.state import DiffusionInfo, DiffusionState, Ledger
 from probjax_ais.diffusion.steering import Scene, Steering, Stride
 from probjax_ais.diffusion.step import Outcome, idle_info, keep_last_good, take_step
 from probjax_ais.population import weights
+from probjax_ais.population.particles import probe_densities, take
 from probjax_ais.population.resampling import Scheme, systematic
 from probjax_ais.population.reweighting import rejects_nan
 from probjax_ais.population.selection import Selection
@@ -36,13 +40,18 @@ class DiffusionSampler:
     batch_size: int | None = static()
     reject_nan: bool = static()
 
-    def init(self, key: jax.Array, num_particles: int, params: PyTree = None) -> DiffusionState:
+    def init(
+        self, key: jax.Array, num_particles: int, params: PyTree = None, *, mesh: Mesh | None = None
+    ) -> DiffusionState:
         """Draw `num_particles` equally weighted particles of noise at the first time.
 
         It evaluates no network. Any `params` only have their shapes checked; `run` needs them too.
+        The devices of a `mesh` share the population.
         """
         check_key(key)
-        state = self._init(key, check_count("num_particles", num_particles))
+        size = check_count("num_particles", num_particles)
+        place = placement.choose(mesh, size)
+        state = self._init(placement.spread(place, key), place, size)
         if params is not None:
             jax.eval_shape(self.step, key, state, params)
         return state
@@ -55,7 +64,6 @@ class DiffusionSampler:
         """Return an adaptor that changes nothing."""
         return Adaptor()
 
-    @jax.jit
     def step(
         self, key: jax.Array, state: DiffusionState, params: PyTree
     ) -> tuple[DiffusionState, DiffusionInfo]:
@@ -63,6 +71,12 @@ class DiffusionSampler:
 
         A state that is finished or has failed comes back unchanged.
         """
+        return placement.jit_at(
+            state.ledger.placement, DiffusionSampler._step, self, key, state, params
+        )
+
+    @jax.jit
+    def _step(self, key: jax.Array, state: DiffusionState, params: PyTree) -> Outcome:
         state, params = refuse_derivatives((state, params))
         guide = self.guide.unpack()
         index = jnp.minimum(jnp.sum(self.times >= state.time), len(self.times) - 1)
@@ -101,6 +115,12 @@ class DiffusionSampler:
         """Whether the population has reached the target, shape ()."""
         return state.finished
 
+    def probe(self, state: DiffusionState, params: PyTree) -> jax.Array:
+        """Return what the guide's functions give at a few particles."""
+        guide = self.guide.unpack()
+        params = guide.default_params() if params is None else params
+        return probe_densities(guide.functions(params, state.time), state.particles)
+
     def explain(self, state: DiffusionState) -> str:
         """Say where a run stopped, and name a particle that is to blame."""
         state = jax.device_get(state)
@@ -110,8 +130,13 @@ class DiffusionSampler:
             details += f" One such particle is {shown}."
         return details
 
-    @partial(jax.jit, static_argnums=2)
-    def _init(self, key: jax.Array, num_particles: int) -> DiffusionState:
+    @partial(jax.jit, static_argnums=3)
+    def _init(self, key: jax.Array, place: Placement | None, size: int) -> DiffusionState:
+        return placement.call_at(
+            place, partial(DiffusionSampler._start, num_particles=size), self, key
+        )
+
+    def _start(self, key: jax.Array, num_particles: int) -> DiffusionState:
         guide, time, zero = self.guide.unpack(), self.times[0], jnp.zeros((), float)
         # A run may be given this very key.
         own_key = jax.random.fold_in(key, np.uint32(2**32 - 1))
@@ -126,7 +151,9 @@ class DiffusionSampler:
             finished=jnp.array(False),
             status=self._readiness(time, memory),
             nan_share=zero,
-            ledger=Ledger(-move.log_factors, zero, move.particles[0], memory),
+            ledger=Ledger(
+                -move.log_factors, zero, take(move.particles, 0), memory, placement.current()
+            ),
         )
 
     def _readiness(self, time: jax.Array, memory: PyTree) -> jax.Array:

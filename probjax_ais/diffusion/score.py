@@ -25,6 +25,7 @@ from probjax_ais.diffusion.steering import Move, Outlook, Scene, Steering, as_sh
 from probjax_ais.diffusion.warmup import warm_up
 from probjax_ais.moves.batch import Columns
 from probjax_ais.moves.density import LogDensity, scalar
+from probjax_ais.population import exchange
 from probjax_ais.population.fusion import sum_rows
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
@@ -34,10 +35,9 @@ _PRIOR_DRAWS = 4.0
 
 
 class Hints(NamedTuple):
-    """For each particle: the clean point's moments, one draw of it, and that draw's weight."""
+    """How far each clean point lies from the mixture's guess, and one draw of it."""
 
-    mean: jax.Array
-    variance: jax.Array
+    shift: jax.Array
     last_move: Move
 
 
@@ -68,6 +68,10 @@ class ScoreGuide(Steering):
         noisy = blurred.draw(Noise.of(draw_key, num_particles))
         return Move(self._particles(fit, level, noisy), -blurred.logdensity(noisy)), fit
 
+    def functions(self, params: None, time: jax.Array) -> list[Callable[[jax.Array], Any]]:
+        """Return the target."""
+        return [self.log_target]
+
     def status(self, memory: Fit) -> jax.Array:
         """Fail if so many components have a mode to themselves that others may have none."""
         is_crowded = memory.num_modes > max(self.num_components // 2, 2)
@@ -76,7 +80,7 @@ class ScoreGuide(Steering):
     def look(self, noise: Noise, scene: Scene, particles: jax.Array) -> Outlook:
         """Estimate the noised target, and the clean point behind each particle."""
         fit, level = scene.memory, scene.stride.start
-        belief = Belief.of(fit.mixture, self._noisy(fit, level, particles), _blur(fit, level))
+        belief = self._belief(fit, level, particles)
         mean, variance = belief.moments()
         log_target = self._of_columns(scene.batch_size, scene.reject_nan)
         sums = sample_inner(
@@ -90,23 +94,28 @@ class ScoreGuide(Steering):
         )
         log_padded = jnp.logaddexp(log_trimmed, fit.log_mass + math.log(_PRIOR_DRAWS))
         log_twist = belief.log_marginal + log_padded - math.log(self.num_inner + _PRIOR_DRAWS)
-        mean += jnp.exp(log_trimmed - log_padded) * _correction(sums, variance, self.num_inner)
+        shift = jnp.exp(log_trimmed - log_padded) * _correction(sums, variance, self.num_inner)
         log_estimate = belief.log_marginal + log_total - math.log(self.num_inner)
         log_estimate = jnp.where(sums.fault == 0, log_estimate, sums.fault)
         last_move = Move(self._layout.from_columns(fit.frame.to_outer(sums.pick)), log_estimate)
-        mean = jnp.where(jnp.isfinite(mean), mean, belief.noisy)
-        return Outlook(log_twist, Hints(mean.T, variance.T, last_move))
+        return Outlook(log_twist, Hints(jnp.where(jnp.isfinite(shift), shift, 0).T, last_move))
 
     def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
-        """Take a normal step with the moments of the true one, and weigh by the forward step."""
+        """Take the mixture's exact reverse step, shifted, and weigh by the forward step."""
         fit, (start, end), kept = scene.memory, scene.stride, scene.stride.kept
-        noisy = self._noisy(fit, start, particles)
-        forward = _blur(fit, start) * jnp.sqrt(1 - kept)
-        widths = jnp.sqrt(kept + ((1 - kept) / forward) ** 2 * hints.variance.T)
-        draws = noise.normal(len(noisy), noisy.dtype)
-        steps = (1 - kept) / forward * (hints.mean.T - noisy) + widths * draws
-        log_ratio = sum_rows((draws**2 - steps**2) / 2 + jnp.log(widths))
-        return Move(self._particles(fit, end, noisy + forward * steps), log_ratio)
+        belief = self._belief(fit, start, particles)
+        size, dtype = len(belief.noisy), belief.noisy.dtype
+        first, second = noise.skip(1).normal(2 * size, dtype).reshape(2, size, -1)
+        clean = belief.draw(noise.uniform(dtype), first, jnp.cumsum(belief.shares, axis=0))
+
+        # Steps are in units of the forward step's deviation.
+        forward = belief.blur * jnp.sqrt(1 - kept)
+        step = (1 - kept) / forward * (clean - belief.noisy) + jnp.sqrt(kept) * second
+        shift = (1 - kept) / forward * hints.shift.T
+        unshifted = belief.noisy + forward * step
+        log_marginal = fit.mixture.blurred(belief.blur * jnp.sqrt(kept)).logdensity(unshifted)
+        log_ratio = belief.log_marginal - log_marginal - sum_rows(shift * (step + shift / 2))
+        return Move(self._particles(fit, end, unshifted + forward * shift), log_ratio)
 
     def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
         """Move to one of the inner draws, which lies in the support however narrow that is."""
@@ -127,8 +136,9 @@ class ScoreGuide(Steering):
 
         return evaluate
 
-    def _noisy(self, fit: Fit, level: Level, particles: jax.Array) -> jax.Array:
-        return fit.frame.to_inner(self._layout.to_columns(particles)) / level.signal
+    def _belief(self, fit: Fit, level: Level, particles: jax.Array) -> Belief:
+        inner = exchange.map_blocks(fit.frame.to_inner, self._layout.to_columns(particles), axis=1)
+        return Belief.of(fit.mixture, inner / level.signal, _blur(fit, level))
 
     def _particles(self, fit: Fit, level: Level, noisy: jax.Array) -> jax.Array:
         return self._layout.from_columns(fit.frame.to_outer(level.signal * noisy))

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 
+from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree
 
 
@@ -14,6 +15,7 @@ class Ledger(NamedTuple):
     evidence_remainder: jax.Array  # What rounding has dropped from the log evidence.
     offender: jax.Array  # The particle to blame for a failure.
     memory: PyTree  # What the guide learned at the start.
+    placement: Placement | None
 
 
 class DiffusionState(NamedTuple):

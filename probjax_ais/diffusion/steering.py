@@ -1,6 +1,7 @@
 """What `diffusion_smc` asks of a guide, for a whole population at once."""
 
 import abc
+from collections.abc import Callable
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -78,6 +79,10 @@ class Steering(abc.ABC):
     def status(self, memory: PyTree) -> jax.Array:
         """Return the `Status` code that what `start` learned deserves."""
         return jnp.int32(Status.OK)
+
+    @abc.abstractmethod
+    def functions(self, params: PyTree, time: jax.Array) -> list[Callable[[jax.Array], Any]]:
+        """Return the user's functions, as ones of a single particle."""
 
     @abc.abstractmethod
     def start(

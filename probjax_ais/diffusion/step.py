@@ -123,7 +123,9 @@ def _conclude(
         }
     )
     offender = jnp.where(
-        jnp.any(is_lost), starts[jnp.argmax(is_lost)], move.particles[jnp.argmax(product.offends)]
+        jnp.any(is_lost),
+        take(starts, jnp.argmax(is_lost)),
+        take(move.particles, jnp.argmax(product.offends)),
     )
     ledger = state.ledger._replace(offender=offender)
     return state._replace(particles=move.particles, status=status, ledger=ledger)

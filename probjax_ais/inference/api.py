@@ -2,24 +2,31 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
+from probjax_ais.core import placement
+from probjax_ais.core.bar import Style, is_watched
+from probjax_ais.core.checkpoints import Checkpoints, Directory
 from probjax_ais.core.checks import check_count, check_key, check_values, is_traced
+from probjax_ais.core.pacing import pace
 from probjax_ais.core.packing import pack, pack_function
-from probjax_ais.core.pytrees import PyTree
-from probjax_ais.core.status import BLAMES_A_PARTICLE, InferenceError, Status
+from probjax_ais.core.pytrees import PyTree, fields_of
+from probjax_ais.inference import procedure
 from probjax_ais.inference.model import Reference
 from probjax_ais.inference.plan import Plan
-from probjax_ais.inference.procedure import conduct
-from probjax_ais.inference.result import Inference
+from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.inference.setup import NUM_GRADIENT_PROBES, Request
 from probjax_ais.moves.density import LogDensity
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population.reweighting import rejects_nan
+
+_SECONDS_BEFORE_BAR = 2.0
 
 
 def infer(
@@ -38,6 +45,10 @@ def infer(
     num_particles: int = 512,
     batch_size: int | None = None,
     on_nan: Literal["raise", "reject"] = "raise",
+    mesh: Mesh | None = None,
+    progress: bool | None = None,
+    checkpoint: Directory | None = None,
+    checkpoint_seconds: float = 30.0,
     throw: bool = True,
 ) -> Inference:
     """Return posterior draws, log Z and its standard error. Works under `jit` and `vmap`.
@@ -67,6 +78,11 @@ def infer(
         batch_size: Evaluate the model at no more than this many particles at once. By
             default, as many as keep its largest array within 2**23 entries.
         on_nan: Whether a NaN likelihood at a draw is a failure or counts as zero.
+        mesh: Devices to share each batch of `num_particles`.
+        progress: Whether to show a progress bar. By default, one appears after a few seconds
+            in a terminal or a notebook, outside any trace.
+        checkpoint: A folder to save the work in as it goes. The same call resumes from it.
+        checkpoint_seconds: The least time between saves.
         throw: Whether to raise on failure. Under a trace, check `result.status` instead.
 
     Returns:
@@ -74,6 +90,7 @@ def infer(
 
     Raises:
         InferenceError: If the status is not OK. It holds the partial result.
+        CheckpointError: If the checkpoint is damaged, of another problem, or cannot be written.
     """
     check_key(key)
     check_values(
@@ -101,7 +118,18 @@ def infer(
         batch_size=None if batch_size is None else check_count("batch_size", batch_size),
         reject_nan=rejects_nan(on_nan),
     )
-    result = conduct(key, request, _as_float(tolerance), _as_float(max_evaluations), plan)
+    place, limits = placement.choose(mesh, size), (_as_float(tolerance), _as_float(max_evaluations))
+    brief, journey = procedure.begin(placement.spread(place, key), request, *limits, plan, place)
+    style, store = None, None
+    if progress or (progress is None and is_watched() and not is_traced((brief, journey))):
+        style = Style("evaluations", None, 0.0 if progress else _SECONDS_BEFORE_BAR)
+    if checkpoint is not None:
+        settings = {"key": key, "tolerance": limits[0], "max_evaluations": limits[1], "plan": plan}
+        probe = partial(procedure.probe, brief)
+        store = Checkpoints(
+            checkpoint, "infer", checkpoint_seconds, settings | fields_of(request), probe
+        )
+    result = procedure.conclude(brief, pace(procedure.advance, brief, journey, style, store))
     if not is_traced(result.status):
         _report(result, np.inf if plan else tolerance, throw)
     return result
@@ -124,10 +152,9 @@ def _pack_reference(reference: Any) -> tuple[Any, Any]:
 
 
 def _report(result: Inference, tolerance: float, throw: bool) -> None:
-    status = Status(int(result.status))
-    if status != Status.OK and throw:
-        blame = f"One such particle is {jax.device_get(result.offender)!s}."
-        raise InferenceError(result, blame if status in BLAMES_A_PARTICLE else "")
+    if throw:
+        raise_failure(result)
+    assert result.plan is not None
     if result.plan.lacks_gradient:
         warnings.warn(
             "The model has no usable gradient (it is NaN, or JAX cannot differentiate it), so "

@@ -5,7 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
+from jax.typing import ArrayLike
 
+from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.lanes import when
 from probjax_ais.core.pytrees import PyTree, select
 from probjax_ais.core.run import run
@@ -23,6 +25,10 @@ from probjax_ais.tempering.scheduled import Scheduled
 from probjax_ais.tempering.state import SamplerState
 
 _MAX_STEPS = 2**30
+_LAST_RATE = Adaptor(
+    init=lambda state, params: jnp.zeros((), float),
+    update=lambda rate, state, params, info: (info.acceptance_rate.astype(float), params),
+)
 
 
 class Route(NamedTuple):
@@ -48,12 +54,13 @@ class Ends(NamedTuple):
 
 
 class Health(NamedTuple):
-    """What went wrong in a batch, if anything."""
+    """How a batch fared."""
 
     status: jax.Array
     offender: PyTree
     nan_share: jax.Array
     is_imprecise: jax.Array
+    acceptance_rate: jax.Array  # Of the last moves.
 
 
 class Tally(NamedTuple):
@@ -87,7 +94,9 @@ class Tally(NamedTuple):
         particles, nothing = copies(problem.num_particles)
         pool = Pool.blank(problem.layout.size, len(nothing)) if problem.allows_references else None
         zero = jnp.zeros((), float)
-        health = Health(jnp.int32(Status.OK), problem.anchor, zero, jnp.array(False))
+        health = Health(
+            jnp.int32(Status.OK), problem.anchor, zero, jnp.array(False), zero + jnp.nan
+        )
         return cls(
             Moments.empty(),
             copies(num_draws),
@@ -98,9 +107,9 @@ class Tally(NamedTuple):
 
 
 def measure(
-    key: jax.Array, problem: Problem, route: Route, num_batches: jax.Array, num_draws: int
+    key: jax.Array, problem: Problem, route: Route, num_batches: jax.Array, tally: Tally
 ) -> Tally:
-    """Send `num_batches` populations along `route`, or fewer if one fails."""
+    """Send populations along `route`, until `tally` has `num_batches` or one fails."""
 
     def is_open(carry: tuple[jax.Array, Tally]) -> jax.Array:
         return (carry[0] < num_batches) & (carry[1].health.status == Status.OK)
@@ -116,7 +125,7 @@ def measure(
         outcome = when(num_steps > 0, lambda _: _anneal(move_key, problem, frozen, draws), outcome)
         return index + 1, _add(pick_key, problem, tally, *outcome, num_steps > 0)
 
-    first = jnp.int32(0), Tally.empty(problem, num_draws)
+    first = tally.moments.num_batches, tally
     return jax.lax.while_loop(is_open, add_batch, first)[1]
 
 
@@ -144,7 +153,7 @@ def _add(
 def _weigh(key: jax.Array, problem: Problem, route: Route, draws: PyTree) -> tuple[Ends, Health]:
     sampler = problem.sampler(ais, route.source, num_mcmc_steps=0)
     state = problem.screen(sampler.refresh(sampler.init(key, draws)), route.source)
-    return _read(problem, sampler, sampler.step(key, state, None, 1.0)[0])
+    return _read(problem, sampler, sampler.step(key, state, None, 1.0)[0], jnp.nan)
 
 
 def _anneal(key: jax.Array, problem: Problem, route: Route, draws: PyTree) -> tuple[Ends, Health]:
@@ -153,15 +162,23 @@ def _anneal(key: jax.Array, problem: Problem, route: Route, draws: PyTree) -> tu
     kernel = Scheduled(
         sampler, Partial(Schedule.at, route.schedule, route.num_steps), route.num_steps
     )
-    _, state = run(key, kernel, (jnp.int32(0), state), None, _MAX_STEPS).state
-    return _read(problem, sampler, state)
+    result = run(key, kernel, (jnp.int32(0), state), None, _MAX_STEPS, adaptor=_LAST_RATE)
+    return _read(problem, sampler, result.state[1], result.adaptor_state)
 
 
-def _read(problem: Problem, sampler: Sampler, state: SamplerState) -> tuple[Ends, Health]:
+def _read(
+    problem: Problem, sampler: Sampler, state: SamplerState, acceptance_rate: ArrayLike
+) -> tuple[Ends, Health]:
     assert state.cache is not None
     values, log_weights = state.cache.evaluation.values, state.raw_log_weights
     ends = Ends(state.particles, log_weights, values[1], values[-1], problem.pool_of(state))
     # A batch with no weight is an estimate like any other.
     status = jnp.where(state.status == Status.ZERO_WEIGHTS, jnp.int32(Status.OK), state.status)
     is_imprecise = sampler.finalize(state).status == Status.PRECISION_LOST
-    return ends, Health(status, state.ledger.offender, state.nan_share, is_imprecise)
+    return ends, Health(
+        status,
+        state.ledger.offender,
+        state.nan_share,
+        is_imprecise,
+        jnp.asarray(acceptance_rate, float),
+    )

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais.core import placement
 from probjax_ais.core.packing import pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.core.status import Status, first_failure, or_else
@@ -15,7 +16,7 @@ from probjax_ais.moves.batch import Columns
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
-from probjax_ais.population.particles import take
+from probjax_ais.population.particles import probe_densities, take
 from probjax_ais.references.fitted import MAX_DENSE_SIZE, FittedReference
 from probjax_ais.references.pool import Pool
 from probjax_ais.tempering.kernel import Sampler
@@ -100,7 +101,15 @@ class Problem:
             branches.append(lambda: self.layout.from_columns(fitted.draw(Noise.of(key, count))))
         if (own := self.own) is not None:
             branches.append(lambda: own.draw(key, count))
-        return jax.lax.switch(source.origin, branches)
+        return placement.constrain(jax.lax.switch(source.origin, branches))
+
+    def probe(self, particles: PyTree) -> jax.Array:
+        """Return the log densities of the model and the user's reference at a few particles."""
+        target = PosteriorPath(pack(self.prior), pack(self.likelihood)).at(
+            jnp.ones(()), self.anchor
+        )
+        functions = [target.logprior, target.loglikelihood, *([self.own] if self.own else [])]
+        return probe_densities(functions, particles)
 
     def screen(self, state: SamplerState, source: Source) -> SamplerState:
         """Fail if fresh draws of `source`, just evaluated, meet NaN that the user did not allow."""

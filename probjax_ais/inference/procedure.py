@@ -1,18 +1,22 @@
-"""The one compiled program behind `infer`."""
+"""The compiled programs behind `infer`: a beginning, stretches of rounds, and an end."""
 
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais.core import placement
 from probjax_ais.core.lanes import when
-from probjax_ais.core.pytrees import select
+from probjax_ais.core.pacing import Report
+from probjax_ais.core.placement import Placement
+from probjax_ais.core.pytrees import pytree_dataclass, select
 from probjax_ais.core.status import Status, or_else
 from probjax_ais.inference import masses, rounds
 from probjax_ais.inference.bridge import Origin
+from probjax_ais.inference.conclusion import given_masses, sum_up
 from probjax_ais.inference.masses import Mass
 from probjax_ais.inference.measure import Route
 from probjax_ais.inference.plan import Plan, Round
@@ -26,16 +30,86 @@ from probjax_ais.inference.survey import first_params
 # At this tolerance or below, the weights are worth at least `num_draws` equal ones.
 _TOLERANCE_FOR_ALL_DRAWS = 0.05
 _NO_LIMIT = 1e30
+# Go as far as the prior's own draws serve; if a pilot is due, measure the prior's mass; go on.
+_FIRST_LOOK, _PRIOR_MASS, _POSTERIOR, _END = range(4)
+
+
+@pytree_dataclass
+class Brief:
+    """All that stays the same in a call of `infer`."""
+
+    own_key: jax.Array
+    key: jax.Array
+    setup: Setup
+    goal: Goal
+    plan: Plan | None
+    place: Placement | None
+
+
+class Journey(NamedTuple):
+    """All that changes in a call of `infer`.
+
+    Attributes:
+        own: The measurement of the mass of the user's reference, which comes first.
+        job: Which job `current` belongs to.
+        current: The posterior's progress or the prior mass's. They swap places after each job,
+            so that the rounds are compiled once.
+        waiting: The other, if references are allowed.
+    """
+
+    own: Progress | None
+    job: jax.Array
+    current: Progress
+    waiting: Progress | None
 
 
 @jax.jit
-def conduct(
-    key: jax.Array, request: Request, tolerance: ArrayLike, budget: ArrayLike, plan: Plan | None
-) -> Inference:
-    """Learn a plan and carry it out, or replay the one that is given."""
+def begin(
+    key: jax.Array,
+    request: Request,
+    tolerance: ArrayLike,
+    budget: ArrayLike,
+    plan: Plan | None,
+    place: Placement | None,
+) -> tuple[Brief, Journey]:
+    """Check the model at draws of its prior, and prepare the first round."""
+    return placement.call_at(place, _begin, key, request, tolerance, budget, plan, place)
+
+
+@jax.jit
+def advance(brief: Brief, journey: Journey, allowance: ArrayLike) -> tuple[Journey, Report]:
+    """Learn a plan and carry it out, or replay one, for about `allowance` evaluations."""
+    return placement.call_at(brief.place, _advance, brief, journey, allowance)
+
+
+@jax.jit
+def conclude(brief: Brief, journey: Journey) -> Inference:
+    """Return the result of a journey that has ended."""
+    return placement.call_at(brief.place, _conclude, brief, journey)
+
+
+@jax.jit
+def probe(brief: Brief, journey: Journey) -> jax.Array:
+    """Return the prior and likelihood at a few stored particles."""
+
+    def evaluate(brief: Brief, journey: Journey) -> jax.Array:
+        kept = (p.tally.kept.particles for p in (journey.current, journey.waiting) if p is not None)
+        return jnp.concatenate(list(map(brief.setup.problem.probe, kept)))
+
+    return placement.call_at(brief.place, evaluate, brief, journey)
+
+
+def _begin(
+    key: jax.Array,
+    request: Request,
+    tolerance: ArrayLike,
+    budget: ArrayLike,
+    plan: Plan | None,
+    place: Placement | None,
+) -> tuple[Brief, Journey]:
     setup_key, own_key, key = jax.random.split(key, 3)
     setup = set_up(setup_key, request)
-    problem, spent = setup.problem, jnp.asarray(setup.num_evaluations, float)
+    problem = setup.problem
     schedule = Schedule.empty(first_params(problem, setup.prior.draws))
     first = Progress.first(
         problem, Route(problem.prior_source(), schedule, jnp.int32(0)), request.num_draws
@@ -47,146 +121,109 @@ def conduct(
     numbers = tolerance, share * request.num_draws, budget, jnp.zeros(len(Origin))
     goal = Goal(*(jnp.asarray(x, float) for x in numbers))
 
-    status, own_mass = setup.prior.status, None
+    status, own = setup.prior.status, None
     if setup.own is not None:
         status = or_else(status, setup.own.status)
-        own_mass = _measure_own(own_key, setup, _unless(status, first), goal, plan)
         if plan is None:
-            status = or_else(status, own_mass.status)
-    first = _unless(status, first._replace(spent=spent))
-    if problem.allows_references:
-        last, prior_mass = _solve_with_mass(key, setup, first, goal, own_mass, plan)
+            task = masses.of_own_reference(problem, setup.own.draws)
+            own = _unless(status, masses.begin_with_draws(task, setup.own.draws, first))
+        else:
+            own = _unless(status, _at(first, plan.reference_mass))
+    first = _unless(status, first._replace(spent=jnp.asarray(setup.num_evaluations, float)))
+    posterior = first if plan is None else _at(first, plan.posterior)
+    if not problem.allows_references:
+        journey = Journey(own, jnp.int32(_POSTERIOR), posterior, None)
+    elif plan is None:
+        idle = first._replace(phase=jnp.int32(Phase.DONE))
+        journey = Journey(own, jnp.int32(_FIRST_LOOK), posterior, idle)
     else:
-        first = first if plan is None else _at(first, plan.posterior)
-        last, prior_mass = _play(key, problem, goal, first, plan), None
-    return _conclude(setup, last, goal, prior_mass, own_mass, is_replay=plan is not None)
+        journey = Journey(own, jnp.int32(_PRIOR_MASS), _at(first, plan.prior_mass), posterior)
+    return Brief(own_key, key, setup, goal, plan, place), journey
 
 
-def _unless(status: jax.Array, progress: Progress) -> Progress:
-    phase = jnp.where(status == Status.OK, progress.phase, jnp.int32(Phase.DONE))
+def _advance(brief: Brief, journey: Journey, allowance: ArrayLike) -> tuple[Journey, Report]:
+    setup, goal = brief.setup, brief.goal
+    problem, mass_goal = setup.problem, masses.goal_for_mass(goal)
+    play = rounds.solve if brief.plan is None else rounds.replay
+
+    is_ready: Any = True
+    if journey.own is not None:
+        assert setup.own is not None
+        task = masses.of_own_reference(problem, setup.own.draws)
+        own = play(brief.own_key, task, mass_goal, journey.own, allowance, False)
+        journey, is_ready = journey._replace(own=own), own.phase == Phase.DONE
+        if brief.plan is None:
+            status = jnp.where(is_ready, Mass.of(own, mass_goal).status, Status.OK)
+            journey = journey._replace(
+                current=_unless(status, journey.current), waiting=_unless(status, journey.waiting)
+            )
+
+    def work(job: jax.Array, journey: Journey) -> Journey:
+        own, _, current, waiting = journey
+        is_mass, mass = job == _PRIOR_MASS, Mass.of(waiting, mass_goal)
+        if brief.plan is None:
+            is_due = is_mass & (waiting.phase == Phase.EXPLORE) & (current.phase == Phase.DONE)
+            begin_mass = partial(masses.begin_with_draws, problem, setup.prior.draws)
+            current = when(is_due, begin_mass, current)
+        # Without its mass, the prior is the only source that gives the evidence.
+        current = current._replace(may_fit=is_mass | (mass.status == Status.OK))
+        aim = select(is_mass, mass_goal, given_masses(goal, mass, own and Mass.of(own, mass_goal)))
+        task = dataclasses.replace(problem, has_likelihood=~is_mass)
+        key, pauses = jax.random.fold_in(brief.key, job), job == _FIRST_LOOK
+        current = play(key, task, aim, current, allowance, pauses)
+        stays = Journey(own, job, current, waiting)
+        return when(rounds.has_stopped(current, pauses), _next_job, stays)
+
+    def work_if_due(job: jax.Array, journey: Journey) -> Journey:
+        return when(is_ready & (journey.job == job), partial(work, job), journey)
+
+    if problem.allows_references:
+        journey = jax.lax.fori_loop(jnp.int32(0), jnp.int32(_END), work_if_due, journey)
+    else:
+        current = play(brief.key, problem, goal, journey.current, allowance, False)
+        job = jnp.where(current.phase == Phase.DONE, jnp.int32(_END), journey.job)
+        journey = journey._replace(job=job, current=current)
+    return journey, _report(problem, journey)
+
+
+def _next_job(journey: Journey) -> Journey:
+    own, job, current, waiting = journey
+    assert waiting is not None
+    return Journey(own, job + 1, waiting, current)
+
+
+def _report(problem: Problem, journey: Journey) -> Report:
+    own, job, current, waiting = journey
+    position = sum(p.position(problem) for p in (own, current, waiting) if p is not None)
+    shown = current if waiting is None else select(job == _END, waiting, current)
+    tally = shown.tally
+    readings = {
+        "temperatures": shown.route.num_steps,
+        "ess": 1 / (1 + tally.moments.variance),
+        "acceptance_rate": tally.health.acceptance_rate,
+        "error": tally.moments.stderr,
+    }
+    return Report(jnp.asarray(position), job < _END, readings)
+
+
+def _conclude(brief: Brief, journey: Journey) -> Inference:
+    goal, (own, _, current, waiting) = brief.goal, journey
+    last, prior = (current, None) if waiting is None else (waiting, current)
+    prior_mass, own_mass = (p and Mass.of(p, masses.goal_for_mass(goal)) for p in (prior, own))
+    return sum_up(brief.setup, last, goal, prior_mass, own_mass, brief.plan is not None)
+
+
+def _unless(status: jax.Array, progress: Any) -> Progress:
+    """End the progress with `status`, if that is a failure."""
+    phase, status = select(
+        status == Status.OK, (progress.phase, progress.status), (jnp.int32(Phase.DONE), status)
+    )
     return progress._replace(phase=phase, status=status)
 
 
 def _at(progress: Progress, frozen: Round | None) -> Progress:
     assert frozen is not None
     return progress._replace(**frozen._asdict())
-
-
-def _play(
-    key: jax.Array,
-    problem: Problem,
-    goal: Goal,
-    first: Progress,
-    plan: Plan | None,
-    pauses: Any = False,
-) -> Progress:
-    if plan is None:
-        return rounds.solve(key, problem, goal, first, pauses)
-    return rounds.send(key, problem, goal, first)
-
-
-def _measure_own(
-    key: jax.Array, setup: Setup, first: Progress, goal: Goal, plan: Plan | None
-) -> Mass:
-    assert setup.own is not None
-    problem = masses.of_own_reference(setup.problem, setup.own.draws)
-    goal = masses.goal_for_mass(goal)
-    if plan is None:
-        first = _unless(first.status, masses.begin_with_draws(problem, setup.own.draws, first))
-    else:
-        first = _at(first, plan.reference_mass)
-    return Mass.of(_play(key, problem, goal, first, plan), goal)
-
-
-def _solve_with_mass(
-    key: jax.Array, setup: Setup, first: Progress, goal: Goal, own: Mass | None, plan: Plan | None
-) -> tuple[Progress, Mass]:
-    """Go as far as the prior's own draws serve; if a pilot is due, measure the prior's mass first.
-
-    The three jobs are turns of one loop, so that the rounds are compiled once. The posterior's
-    progress and the mass's swap places after each.
-    """
-    problem, mass_goal = setup.problem, masses.goal_for_mass(goal)
-
-    def work(job: jax.Array, pair: tuple[Progress, Progress]) -> tuple[Progress, Progress]:
-        (current, waiting), is_mass = pair, job == 1
-        mass = Mass.of(waiting, mass_goal)
-        if plan is None:
-            is_due = is_mass & (waiting.phase == Phase.EXPLORE)
-            current = when(
-                is_due, partial(masses.begin_with_draws, problem, setup.prior.draws), current
-            )
-        # Without its mass, the prior is the only source that gives the evidence.
-        current = current._replace(may_fit=is_mass | (mass.status == Status.OK))
-        aim = select(is_mass, mass_goal, _given_masses(goal, mass, own))
-        task = dataclasses.replace(problem, has_likelihood=~is_mass)
-        return waiting, _play(jax.random.fold_in(key, job), task, aim, current, plan, job == 0)
-
-    if plan is None:
-        first_job, pair = 0, (first, first._replace(phase=jnp.int32(Phase.DONE)))
-    else:
-        first_job, pair = 1, (_at(first, plan.prior_mass), _at(first, plan.posterior))
-    mass, last = jax.lax.fori_loop(first_job, 3, work, pair)
-    return last, Mass.of(mass, mass_goal)
-
-
-def _given_masses(goal: Goal, prior: Mass | None, own: Mass | None) -> Goal:
-    """Correct each source for the masses, and leave room in the tolerance for their errors."""
-    if prior is None:
-        return goal
-    # The inverse of an unbiased estimate is too high by its variance.
-    fitted = -(prior.log + prior.stderr**2)
-    own_log, own_stderr = (0, 0) if own is None else own[:2]
-    variance = goal.tolerance**2 - prior.stderr**2 - own_stderr**2
-    return goal._replace(
-        tolerance=jnp.sqrt(jnp.maximum(variance, goal.tolerance**2 / 2)),
-        log_offsets=jnp.stack([jnp.zeros_like(fitted), fitted, fitted + own_log]),
-    )
-
-
-def _conclude(
-    setup: Setup, last: Progress, goal: Goal, prior: Mass | None, own: Mass | None, is_replay: bool
-) -> Inference:
-    problem, tally, origin = setup.problem, last.tally, last.route.source.origin
-    sums = tally.moments
-    status = last.verdict(_given_masses(goal, prior, own))
-    variance = sums.stderr**2
-    if own is not None:
-        status = or_else(status, own.status)
-        variance += jnp.where(origin == Origin.OWN, own.stderr**2, 0)
-    if prior is not None:
-        needs_mass = (origin != Origin.PRIOR) | (own is not None)
-        status = or_else(status, jnp.where(needs_mass, prior.status, Status.OK))
-        if not is_replay:  # Many replays would show even so small a bias.
-            prior = prior.rounded(within=jnp.minimum(jnp.sqrt(variance), goal.tolerance / 2))
-        variance += jnp.where(origin == Origin.PRIOR, 0, prior.stderr**2)
-    log_evidence = last.log_evidence(_given_masses(goal, prior, own))
-    rounding = jnp.finfo(log_evidence.dtype).eps * log_evidence
-
-    particles, loglikelihoods = tally.draws
-    offender = problem.prior.constrain(tally.health.offender)[0]
-    for sample in filter(None, (setup.own, setup.prior)):
-        offender = select(sample.status == Status.OK, offender, sample.offender)
-    is_ok = status == Status.OK
-    return Inference(
-        particles=jax.vmap(lambda free: problem.prior.constrain(free)[0])(particles),
-        loglikelihoods=loglikelihoods,
-        log_evidence=jnp.where(is_ok | (status == Status.ZERO_WEIGHTS), log_evidence, jnp.nan),
-        log_evidence_stderr=jnp.where(is_ok, jnp.sqrt(variance + rounding**2), jnp.nan),
-        unchecked_log_evidence=log_evidence,
-        status=status,
-        plan=Plan(
-            Round(last.route, last.num_batches),
-            prior and prior.round,
-            own and own.round,
-            setup.lacks_gradient,
-            problem.num_particles,
-        ),
-        num_evaluations=last.spent,
-        num_effective_draws=1 / (1 / sums.num_effective + 1 / len(loglikelihoods)),
-        nan_share=last.nan_share,
-        offender=offender,
-    )
 
 
 def _check_plan(plan: Plan, first: Progress, problem: Problem) -> None:

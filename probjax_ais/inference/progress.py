@@ -80,7 +80,7 @@ class Progress(NamedTuple):
     """The next round's phase, route and size, and what the rounds so far have left.
 
     Attributes:
-        tally: Of the last round.
+        tally: Of the last round, or of this one so far if it `is_sending` its batches.
         status: Of the last pilot.
         nan_share: Among the last draws of the prior.
         may_fit: Whether a reference can give the evidence at all.
@@ -93,6 +93,7 @@ class Progress(NamedTuple):
     num_rounds: jax.Array
     spent: jax.Array
     tally: Tally
+    is_sending: jax.Array
     status: jax.Array
     nan_share: jax.Array
     findings: Findings
@@ -125,6 +126,7 @@ class Progress(NamedTuple):
             num_rounds=jnp.int32(0),
             spent=zero,
             tally=Tally.empty(problem, num_draws),
+            is_sending=jnp.array(False),
             status=jnp.int32(Status.OK),
             nan_share=zero,
             findings=findings,
@@ -136,6 +138,11 @@ class Progress(NamedTuple):
     def needs_witnesses(self) -> jax.Array:
         """Whether the route starts from a reference that was fitted to an exploration."""
         return (self.route.source.origin == Origin.FITTED) & (self.findings.effort > 0)
+
+    def position(self, problem: Problem) -> jax.Array:
+        """Return the evaluations so far, those of an unfinished round included."""
+        sent = self.route.cost(problem) * self.tally.moments.num_batches
+        return self.spent + jnp.where(self.is_sending, sent, 0)
 
     def log_evidence(self, goal: Goal) -> jax.Array:
         """Return the last round's estimate of log Z."""

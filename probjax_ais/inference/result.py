@@ -1,5 +1,6 @@
 """What `infer` returns."""
 
+import dataclasses
 import itertools
 import math
 
@@ -7,7 +8,7 @@ import jax
 import numpy as np
 
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.core.status import Status
+from probjax_ais.core.status import BLAMES_A_PARTICLE, InferenceError, Status
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.tables import format_table, with_error
@@ -32,7 +33,7 @@ class Inference:
         unchecked_log_evidence: The last round's estimate, whatever the status. Average its
             exponential over replays, since leaving out the failed ones would be a bias.
         status: The `Status` code, shape ().
-        plan: The frozen final round.
+        plan: The frozen final round of `infer`; None from `update` and `map_problems`.
         num_evaluations: Of the likelihood or its gradient, pilots included, as a float.
         num_effective_draws: How many independent draws the particles are worth.
         nan_share: The share of the prior's draws that `on_nan="reject"` gave zero weight.
@@ -45,7 +46,7 @@ class Inference:
     log_evidence_stderr: jax.Array
     unchecked_log_evidence: jax.Array
     status: jax.Array
-    plan: Plan
+    plan: Plan | None
     num_evaluations: jax.Array
     num_effective_draws: jax.Array
     nan_share: jax.Array
@@ -61,18 +62,20 @@ class Inference:
         status, plan = Status(int(self.status)), self.plan
         if status != Status.OK:
             return f"{status.name}. {status.message}"
-        method = f"AIS in {plan.num_steps} steps" if plan.num_steps else "importance sampling"
         lines = [
             f"log Z = {with_error(self.log_evidence, self.log_evidence_stderr)}",
             f"{len(self.loglikelihoods):,} draws, worth {self.num_effective_draws:,.0f}",
-            f"{plan.num_runs:,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
-            f"{self.num_evaluations:,.0f} evaluations in all",
+            f"{_method(plan)}{self.num_evaluations:,.0f} evaluations in all",
         ]
-        if plan.lacks_gradient:
+        if plan is not None and plan.lacks_gradient:
             lines.append("The model has no usable gradient, so any moves were pcn")
         if self.nan_share:
             lines.append(f"NaN counted as zero likelihood on {self.nan_share:.2%} of the prior")
         return "\n".join([*lines, "", _parameter_table(self.particles, max_rows)])
+
+    def without_plan(self) -> "Inference":
+        """Return the result without its plan, which can be larger than the draws."""
+        return dataclasses.replace(self, plan=None)
 
     def __repr__(self) -> str:
         is_known = isinstance(self.status, np.ndarray | np.generic | jax.Array)
@@ -83,6 +86,20 @@ class Inference:
             f"status={Status(int(self.status)).name}, "
             f"num_effective_draws={self.num_effective_draws:.0f})"
         )
+
+
+def raise_failure(result: Inference) -> None:
+    """Raise `InferenceError` unless the status, which must be known, is OK."""
+    if (status := Status(int(result.status))) != Status.OK:
+        blame = f"One such particle is {jax.device_get(result.offender)!s}."
+        raise InferenceError(result, blame if status in BLAMES_A_PARTICLE else "")
+
+
+def _method(plan: Plan | None) -> str:
+    if plan is None:
+        return ""
+    method = f"AIS in {plan.num_steps} steps" if plan.num_steps else "importance sampling"
+    return f"{plan.num_runs:,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
 
 
 def _parameter_table(particles: PyTree, max_rows: int) -> str:

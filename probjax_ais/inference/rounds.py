@@ -8,9 +8,10 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.lanes import when
 from probjax_ais.core.pytrees import select
+from probjax_ais.core.status import Status
 from probjax_ais.inference import fitting, pilots
 from probjax_ais.inference.bridge import Origin
-from probjax_ais.inference.measure import measure
+from probjax_ais.inference.measure import Tally, measure
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.progress import Goal, Phase, Progress
 from probjax_ais.inference.strategy import decide
@@ -20,24 +21,27 @@ _SHARE_OF_PILOT = 0.8
 
 
 def solve(
-    key: jax.Array, problem: Problem, goal: Goal, first: Progress, pauses: ArrayLike
+    key: jax.Array,
+    problem: Problem,
+    goal: Goal,
+    first: Progress,
+    allowance: ArrayLike,
+    pauses: ArrayLike,
 ) -> Progress:
-    """Play rounds until the goal is met, the budget is spent or something fails.
-
-    If `pauses`, stop also before the first pilot.
-    """
+    """Play rounds until they `has_stopped`, or have made about `allowance` more evaluations."""
+    limit = first.position(problem) + allowance
 
     def is_open(progress: Progress) -> jax.Array:
-        is_paused = pauses & (progress.phase == Phase.EXPLORE)
-        return (progress.phase != Phase.DONE) & ~is_paused
+        return ~has_stopped(progress, pauses) & (progress.position(problem) <= limit)
 
     def play(progress: Progress) -> Progress:
         keys = jax.random.split(jax.random.fold_in(key, progress.num_rounds), 3)
         # Under vmap, a lane that has stopped must give the others no work to wait for.
         phase = jnp.where(is_open(progress), progress.phase, jnp.int32(Phase.DONE))
-        progress = progress._replace(phase=phase)
+        progress, is_new = progress._replace(phase=phase), ~progress.is_sending
 
         surveys = (phase == Phase.EXPLORE) | (phase == Phase.REFINE) | (phase == Phase.REPAIR)
+        surveys &= is_new
         budget = jnp.where(surveys, _SHARE_OF_PILOT * (goal.budget - progress.spent), 0)
         progress = when(
             surveys, partial(pilots.send_pilot, keys[0], problem, goal, budget), progress
@@ -45,29 +49,71 @@ def solve(
         if problem.allows_references:
             fits = (progress.phase == Phase.FIT) | (progress.phase == Phase.REFINE)
             fits |= progress.phase == Phase.REPAIR
-            progress = when(fits, partial(fitting.learn_reference, problem), progress)
-        progress = send(keys[1], problem, goal, progress)
+            progress = when(fits & is_new, partial(fitting.learn_reference, problem), progress)
+        progress = _send(keys[1], problem, goal, progress, limit)
+        return when(~progress.is_sending, partial(finish, keys[2]), progress)
+
+    def finish(key: jax.Array, progress: Progress) -> Progress:
+        progress = _settle(problem, goal, progress)
         if problem.allows_references:
-            progress = when(
-                progress.phase == Phase.EXPLORE, partial(pilots.debrief_scouts, keys[2]), progress
-            )
+            is_due = progress.phase == Phase.EXPLORE
+            progress = when(is_due, partial(pilots.debrief_scouts, key), progress)
         return decide(progress, problem, goal)._replace(num_rounds=progress.num_rounds + 1)
 
     return jax.lax.while_loop(is_open, play, first)
 
 
-def send(key: jax.Array, problem: Problem, goal: Goal, progress: Progress) -> Progress:
-    """Send as many of the round's batches as the budget allows."""
-    route, findings, is_over = progress.route, progress.findings, progress.phase == Phase.DONE
+def replay(
+    key: jax.Array,
+    problem: Problem,
+    goal: Goal,
+    progress: Progress,
+    allowance: ArrayLike,
+    pauses: ArrayLike,
+) -> Progress:
+    """Like `solve`, for one frozen round."""
+
+    def finish(progress: Progress) -> Progress:
+        return _settle(problem, goal, progress)._replace(phase=jnp.int32(Phase.DONE))
+
+    progress = _send(key, problem, goal, progress, progress.position(problem) + allowance)
+    return when(~progress.is_sending, finish, progress)
+
+
+def has_stopped(progress: Progress, pauses: ArrayLike) -> jax.Array:
+    """Whether the goal is met, the budget spent or a failure found; if `pauses`, a pilot due."""
+    return (progress.phase == Phase.DONE) | (pauses & (progress.phase == Phase.EXPLORE))
+
+
+def _send(
+    key: jax.Array, problem: Problem, goal: Goal, progress: Progress, limit: jax.Array
+) -> Progress:
+    """Send the batches that the budget allows, but pause once past `limit` evaluations."""
+    route, old, is_over = progress.route, progress.tally, progress.phase == Phase.DONE
     cost = route.cost(problem)
     count = jnp.minimum(progress.num_batches, (goal.budget - progress.spent) // cost)
-    count = jnp.where(is_over, 0, count).astype(jnp.int32)
-    tally = measure(key, problem, route, count, len(progress.tally.draws[1]))
-    spent = progress.spent + cost * tally.moments.num_batches
-    tally, count = select(is_over, (progress.tally, progress.num_batches), (tally, count))
+    tally = select(progress.is_sending | is_over, old, Tally.empty(problem, len(old.draws[1])))
+    for_now = jnp.maximum((limit - progress.spent) // cost, tally.moments.num_batches) + 1
+    count, for_now = (
+        jnp.where(is_over, 0, x).astype(jnp.int32) for x in (count, jnp.fmin(count, for_now))
+    )
+    tally = measure(key, problem, route, for_now, tally)
+    is_sending = (tally.moments.num_batches < count) & (tally.health.status == Status.OK)
+    return progress._replace(
+        tally=tally,
+        is_sending=is_sending,
+        num_batches=jnp.where(is_over, progress.num_batches, count),
+        spent=progress.spent + jnp.where(is_over | is_sending, 0, cost * tally.moments.num_batches),
+    )
+
+
+def _settle(problem: Problem, goal: Goal, progress: Progress) -> Progress:
+    """Note what the round's batches have shown."""
+    route, findings, tally = progress.route, progress.findings, progress.tally
+    is_over = progress.phase == Phase.DONE
     from_prior = route.source.origin == Origin.PRIOR
     nan_share = jnp.where(from_prior, tally.health.nan_share, progress.nan_share)
-    progress = progress._replace(tally=tally, num_batches=count, spent=spent, nan_share=nan_share)
+    progress = progress._replace(nan_share=nan_share)
 
     # However heavy its tails, an unbiased estimate is 1e4 times too high at most once in 1e4.
     shortfall = jnp.maximum(1 - 5 * tally.moments.stderr - goal.tolerance, 1e-4)

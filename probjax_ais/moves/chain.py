@@ -82,6 +82,10 @@ class Chain:
             }
         )
 
+    def probe(self, state: ChainState, params: PyTree) -> jax.Array:
+        """Return the log density at the position."""
+        return self.refresh(state).logdensity
+
     def explain(self, state: ChainState) -> str:
         """Name the position."""
         return f"The chain is at {jax.device_get(state.position)}."
@@ -89,7 +93,7 @@ class Chain:
     @property
     def _task(self) -> Task:
         target = self.target.unpack()
-        density = target if isinstance(target, Density) else PlainDensity(target)
+        density = target if isinstance(target, Density) else PlainDensity(self.target)
         return Task(density, None, self.move.carries_gradients)
 
     @jax.jit

@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.population.particles import take
 
 
 def imprint(particles: PyTree, live: jax.Array) -> jax.Array:
@@ -15,7 +16,7 @@ def imprint(particles: PyTree, live: jax.Array) -> jax.Array:
     rows = jnp.concatenate([leaf.reshape(-1, len(live)).astype(float) for leaf in leaves])
 
     def centred(rows: jax.Array) -> jax.Array:
-        shifted = jnp.where(live, rows - rows[:, jnp.argmax(live), None], 0)
+        shifted = jnp.where(live, rows - take(rows, jnp.argmax(live), axis=1)[:, None], 0)
         return jnp.where(live, shifted - shifted.sum(axis=1, keepdims=True) / live.sum(), 0)
 
     rows = centred(rows)

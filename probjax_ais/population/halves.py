@@ -14,12 +14,15 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from probjax_ais.core.pytrees import PyTree, fields_of, replace_params
+from probjax_ais.population import exchange
 
 
 def split(leaf: jax.Array, axis: int = 0) -> jax.Array:
     """Stack the halves along a new first axis. An odd count repeats the last particle."""
     axis %= leaf.ndim
     size = leaf.shape[axis]
+    if size % 2 == 0 and (place := exchange.shared_by(size // 2)):
+        return exchange.deal_halves(place, leaf, axis)
     if size % 2:
         leaf = jnp.concatenate([leaf, jax.lax.slice_in_dim(leaf, size - 1, size, 1, axis)], axis)
     return jnp.stack(jnp.split(leaf, 2, axis))
@@ -27,11 +30,13 @@ def split(leaf: jax.Array, axis: int = 0) -> jax.Array:
 
 def split_weights(weights: jax.Array) -> jax.Array:
     """Like `split`, but a repeated particle gets no weight."""
-    return jnp.pad(weights, (0, len(weights) % 2)).reshape(2, -1)
+    return split(jnp.pad(weights, (0, len(weights) % 2)))
 
 
 def join(halves: jax.Array, num_chains: int, axis: int = 0) -> jax.Array:
     """Undo `split` for `num_chains` particles, each of which may since have become several."""
+    if num_chains % 2 == 0 and (place := exchange.shared_by(num_chains // 2)):
+        return exchange.join_halves(place, halves, axis % (halves.ndim - 1))
     whole = jnp.concatenate(list(halves), axis)
     size = whole.shape[axis] // (num_chains + num_chains % 2) * num_chains
     return jax.lax.slice_in_dim(whole, 0, size, 1, axis)

@@ -4,6 +4,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais.population.particles import take
+
 
 def product(left: jax.Array, right: jax.Array) -> jax.Array:
     """Multiply matrices in full precision, which is not the default on accelerators."""
@@ -54,7 +56,7 @@ def usable(scales: jax.Array, fallback: jax.Array) -> jax.Array:
 
 def _from_one_particle(columns: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array]:
     # Measured so, a constant coordinate is exactly zero.
-    origin = columns[:, jnp.argmax(weights)]
+    origin = take(columns, jnp.argmax(weights), axis=1)
     return origin, jnp.where(weights > 0, columns - origin[:, None], 0)
 
 

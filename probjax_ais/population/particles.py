@@ -1,6 +1,6 @@
 """Populations as pytrees whose leaves have the particle axis first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.population import exchange
 
 
 def count(particles: PyTree, name: str = "particles") -> int:
@@ -51,7 +52,7 @@ def num_coordinates(particle: PyTree) -> int:
 
 def take(tree: PyTree, indices: ArrayLike, axis: int = 0) -> PyTree:
     """Return the particles at `indices`, or the single one at a scalar index."""
-    return jax.tree.map(lambda leaf: jnp.take(leaf, indices, axis, mode="clip"), tree)
+    return jax.tree.map(lambda leaf: exchange.gather(jnp.asarray(leaf), indices, axis), tree)
 
 
 def where(mask: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
@@ -66,9 +67,21 @@ def where(mask: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
 def map_particles(
     fn: Callable[[PyTree], Any], particles: PyTree, batch_size: int | None, axis: int = 0
 ) -> Any:
-    """Apply `fn` along `axis` of input and output, to at most `batch_size` particles at once."""
-    if batch_size is None:
-        return jax.vmap(fn, axis, axis)(particles)
-    rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, 0), particles)
-    results = jax.lax.map(fn, rows, batch_size=batch_size)
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, axis), results)
+    """Apply `fn` along `axis` of input and output, to at most `batch_size` a device at once."""
+
+    def map_block(block: PyTree) -> Any:
+        if batch_size is None:
+            return jax.vmap(fn, axis, axis)(block)
+        rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, 0), block)
+        results = jax.lax.map(fn, rows, batch_size=batch_size)
+        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, axis), results)
+
+    return exchange.map_blocks(map_block, particles, axis)
+
+
+def probe_densities(functions: Iterable[Callable[[PyTree], Any]], particles: PyTree) -> jax.Array:
+    """Return the sum of each function's outputs at a few particles, by which to know a model."""
+    few = take(particles, np.linspace(0, count(particles) - 1, 7).astype(np.int32))
+    return jnp.concatenate(
+        [jax.lax.map(lambda x, fn=fn: jnp.sum(fn(x), dtype=float), few) for fn in functions]
+    )

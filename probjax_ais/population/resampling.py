@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_count
-from probjax_ais.population import weights
+from probjax_ais.population import exchange, weights
 
 Scheme: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
 
@@ -57,7 +57,9 @@ def systematic(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.
 def stratified(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.Array:
     """Draw once from each of `num_samples` equal strata. Shapes are as for `systematic`."""
     offsets = jax.random.bits(key, (num_samples,), jnp.uint32)
-    return _one_per_stratum(log_weights, num_samples, functools.partial(offsets.take, mode="clip"))
+    return _one_per_stratum(
+        log_weights, num_samples, functools.partial(exchange.gather, offsets, axis=0)
+    )
 
 
 @_scheme
@@ -65,7 +67,7 @@ def multinomial(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax
     """Draw independently, then sort. Shapes are as for `systematic`."""
     relative = weights.relative(log_weights)
     counts = _independent_counts(key, relative, num_samples, num_samples)
-    return _parents(jnp.cumsum(counts), num_samples)
+    return exchange.expand(exchange.cumsum(counts.astype(jnp.int32)), num_samples)
 
 
 @_scheme
@@ -80,7 +82,7 @@ def residual(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.Ar
     remainders = jnp.maximum(expected - sure, 0)
     remainders = jnp.where(jnp.any(remainders > 0), remainders, expected)
     counts = sure + _independent_counts(key, remainders, num_samples - sure.sum(), num_samples)
-    return _parents(jnp.cumsum(counts), num_samples)
+    return exchange.expand(exchange.cumsum(counts.astype(jnp.int32)), num_samples)
 
 
 SORTED_SCHEMES = (systematic, stratified, multinomial, residual)
@@ -94,9 +96,9 @@ def _running_sum(amounts: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Return the whole part of each running sum, and its fraction in units of 2**-32."""
     whole = jnp.floor(amounts)
     fractions = ((amounts - whole) * 2.0**32).astype(jnp.uint32)
-    fraction = jnp.cumsum(fractions, dtype=jnp.uint32)
+    fraction = exchange.cumsum(fractions)
     carried = fraction < fractions  # The sum wrapped around.
-    return jnp.cumsum(whole.astype(jnp.int32) + carried, dtype=jnp.int32), fraction
+    return exchange.cumsum(whole.astype(jnp.int32) + carried), fraction
 
 
 def _one_per_stratum(
@@ -107,7 +109,7 @@ def _one_per_stratum(
     ends = whole + (offset_in(whole) < fraction)
     # Rounding can leave the total just short, so the last particle with weight fills up.
     is_complete = (whole == whole[-1]) & (fraction == fraction[-1])
-    return _parents(jnp.where(is_complete, num_samples, ends), num_samples)
+    return exchange.expand(jnp.where(is_complete, num_samples, ends), num_samples)
 
 
 def _independent_counts(
@@ -116,12 +118,5 @@ def _independent_counts(
     """Count the outcomes of `num_draws` draws in proportion to `amounts`."""
     edges, _ = _running_sum(_share_out(amounts, 2.0**30))
     points = (jax.random.bits(key, (max_draws,), jnp.uint32) >> 2).astype(jnp.int32)
-    drawn = jnp.searchsorted(edges, jnp.minimum(points, edges[-1] - 1), side="right")
-    used = (jnp.arange(max_draws) < num_draws).astype(jnp.int32)
-    return jnp.zeros(len(amounts), jnp.int32).at[drawn].add(used)
-
-
-def _parents(ends: jax.Array, num_samples: int) -> jax.Array:
-    """Expand running offspring counts into each offspring's parent."""
-    boundaries = jnp.zeros(num_samples, jnp.int32).at[ends].add(1, mode="drop")
-    return jnp.cumsum(boundaries, dtype=jnp.int32)
+    is_used = jnp.arange(max_draws) < num_draws
+    return exchange.count_between(edges, jnp.where(is_used, jnp.minimum(points, edges[-1] - 1), -1))

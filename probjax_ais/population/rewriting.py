@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -10,6 +11,7 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.population import exchange
 from probjax_ais.population.fusion import MAX_UNROLLED_TERMS, unrolled_sum
 from probjax_ais.population.particles import map_particles
 
@@ -18,7 +20,8 @@ def map_model(
     fn: Callable[[PyTree], Any], particles: PyTree, batch_size: int | None, axis: int = 0
 ) -> Any:
     """`map_particles` for a user's function, which is rewritten."""
-    return call_rewritten(lambda rows: map_particles(fn, rows, batch_size, axis), particles)
+    map_block = partial(map_particles, fn, batch_size=batch_size, axis=axis)
+    return exchange.map_blocks(partial(call_rewritten, map_block), particles, axis)
 
 
 def call_rewritten(fn: Callable[..., Any], *args: Any) -> Any:

@@ -5,13 +5,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
+from probjax_ais.core import placement
 from probjax_ais.core.checks import check_values
 from probjax_ais.core.contract import Adaptor
+from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import BLAMES_A_PARTICLE, Status, first_failure, or_else
-from probjax_ais.population.particles import count, take
+from probjax_ais.population.particles import count, probe_densities, take
 from probjax_ais.tempering import health
+from probjax_ais.tempering.mutation import Mutation
 from probjax_ais.tempering.paths import Target
 from probjax_ais.tempering.state import SamplerInfo, SamplerState, initial_state
 from probjax_ais.tempering.step import TemperingStep
@@ -21,7 +25,9 @@ from probjax_ais.tempering.step import TemperingStep
 class Sampler(TemperingStep):
     """The kernel that `smc` and `ais` return. Its state is a `SamplerState`."""
 
-    def init(self, key: jax.Array, particles: PyTree, temperature: Any = 0.0) -> SamplerState:
+    def init(
+        self, key: jax.Array, particles: PyTree, temperature: Any = 0.0, *, mesh: Mesh | None = None
+    ) -> SamplerState:
         """Return an equally weighted population with a log evidence of 0.
 
         Args:
@@ -29,10 +35,14 @@ class Sampler(TemperingStep):
             particles: Draws from the path at `temperature`, so by default from the prior: a
                 pytree whose leaves have shape (n, ...).
             temperature: Shape (), or one entry for each term of the log-likelihood.
+            mesh: Devices to share the population. Particles that are sharded along their first
+                axis need none, except under `jit` on a mesh with Auto axes.
         """
-        self.mutation.num_chains(count(particles))
+        num_chains = self.mutation.num_chains(count(particles))
+        if place := placement.choose(mesh, count(particles), particles):
+            place.check_divides("The number of waste-free chains", num_chains)
         check_values("temperature", temperature, np.isfinite, "finite")
-        return self._init(particles, temperature)
+        return self._init(place, placement.spread(place, particles), temperature)
 
     def init_params(self, state: SamplerState, /, **overrides: Any) -> PyTree:
         """Return the move's params, which all particles share, with some fields overridden.
@@ -42,11 +52,13 @@ class Sampler(TemperingStep):
         """
 
         def probe() -> tuple[Target, PyTree]:
-            position = take(state.particles, jnp.argmax(state.log_weights))
+            position = placement.jit_at(state.ledger.placement, _heaviest, state)
             return self.path.at(state.temperature, position), position
 
         if not overrides and self.selection.scheme is not None:
-            overrides = self.mutation.move.rough_overrides(state.particles)
+            overrides = placement.jit_at(
+                state.ledger.placement, _rough_overrides, self.mutation, state
+            )
         return self.mutation.move.params_for(state.particles, overrides, probe)
 
     def default_adaptation(self) -> Adaptor:
@@ -71,7 +83,9 @@ class Sampler(TemperingStep):
                 out if the sampler has a `target_ess`.
         """
         self._check_schedule(() if temperature is None else (temperature,))
-        return self._advance(key, state, params, temperature)
+        return placement.jit_at(
+            state.ledger.placement, Sampler._advance, self, key, state, params, temperature
+        )
 
     def check_args(self, *args: Any) -> None:
         """Refuse a schedule that is missing, unwanted or not finite."""
@@ -108,6 +122,12 @@ class Sampler(TemperingStep):
         )
         return state._replace(status=or_else(state.status, failure), cache=None)
 
+    def probe(self, state: SamplerState, params: PyTree) -> jax.Array:
+        """Return the model's densities at a few particles, with all the data switched on."""
+        target, cache = self._locate(state)
+        end = self.path.at(jnp.ones_like(state.temperature), cache.anchor)
+        return probe_densities([*target.terms, end], state.particles)
+
     def explain(self, state: SamplerState) -> str:
         """Say where a run stopped, and name a particle that is to blame."""
         state = jax.device_get(state)
@@ -129,7 +149,18 @@ class Sampler(TemperingStep):
             )
 
     @jax.jit
-    def _init(self, particles: PyTree, temperature: Any) -> SamplerState:
-        state = initial_state(particles, temperature)
-        self._new_cache(state)  # Traced, never run: a wrong shape is refused at once.
-        return state
+    def _init(self, place: Placement | None, particles: PyTree, temperature: Any) -> SamplerState:
+        def start(kernel: Sampler, particles: PyTree, temperature: Any) -> SamplerState:
+            state = initial_state(particles, temperature)
+            kernel._new_cache(state)  # Traced, never run: a wrong shape is refused at once.
+            return state
+
+        return placement.call_at(place, start, self, particles, temperature)
+
+
+def _heaviest(state: SamplerState) -> PyTree:
+    return take(state.particles, jnp.argmax(state.log_weights))
+
+
+def _rough_overrides(mutation: Mutation, state: SamplerState) -> dict[str, Any]:
+    return mutation.move.rough_overrides(state.particles)

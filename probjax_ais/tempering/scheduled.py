@@ -1,6 +1,7 @@
 """AIS on a schedule whose length is not known until the program runs."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,16 @@ from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.state import SamplerState
 
 
+class StepInfo(NamedTuple):
+    """The step's `divergence`, and the acceptance rate of its moves."""
+
+    divergence: jax.Array
+    acceptance_rate: jax.Array
+
+
 @pytree_dataclass
 class Scheduled:
     """A kernel whose state is the number of steps taken and the sampler's refreshed state.
-
-    Its info is the step's `divergence`.
 
     Attributes:
         at: A callable pytree, from a step counted from 1 to its temperature and params.
@@ -25,13 +31,13 @@ class Scheduled:
     at: Callable[[jax.Array], tuple[jax.Array, PyTree]]
     num_steps: jax.Array
 
-    def step(self, key: jax.Array, state: PyTree, no_params: None) -> tuple[PyTree, jax.Array]:
+    def step(self, key: jax.Array, state: PyTree, no_params: None) -> tuple[PyTree, StepInfo]:
         index, old = state
         temperature, params = self.at(index + 1)
-        new, _ = self.sampler.step(key, old, params, temperature)
+        new, info = self.sampler.step(key, old, params, temperature)
         # Idle moves cost independent runs only variance, which their weights show.
         new = new._replace(ledger=new.ledger._replace(idle_steps=jnp.int32(0)))
-        return (index + 1, new), divergence(old, new)
+        return (index + 1, new), StepInfo(divergence(old, new), info.acceptance_rate)
 
     def status(self, state: PyTree) -> jax.Array:
         return state[1].status

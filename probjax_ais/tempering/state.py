@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from probjax_ais.core import placement
+from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
 from probjax_ais.core.status import Status
 from probjax_ais.moves.batch import Evaluation
@@ -29,6 +31,7 @@ class Ledger(NamedTuple):
     idle_steps: jax.Array  # Steps in a row in which the move accepted nothing.
     chain_variances: jax.Array  # See `chain_variance.add_step`.
     offender: PyTree  # The particle to blame for a failure.
+    placement: Placement | None
 
 
 class SamplerState(NamedTuple):
@@ -93,7 +96,12 @@ def initial_state(particles: PyTree, temperature: Any) -> SamplerState:
         nan_share=zero,
         num_nan_proposals=zero,
         ledger=Ledger(
-            zero, jnp.array(False), jnp.int32(0), jnp.zeros(2, float), take(particles, 0)
+            zero,
+            jnp.array(False),
+            jnp.int32(0),
+            jnp.zeros(2, float),
+            take(particles, 0),
+            placement.current(),
         ),
         cache=None,
     )

@@ -1,0 +1,93 @@
+"""Sharded runs on simulated CPU devices: memory and collectives, or two devices against one."""
+
+import argparse
+import collections
+import math
+import re
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.scipy.stats import norm
+
+import probjax_ais as pa
+from benchmarks import mixture_prior, models, suite
+from benchmarks.calibration import selected
+from benchmarks.timing import ratio
+
+SIZE, DIMENSION = 2**20, 16
+
+
+def normal(x: jax.Array) -> jax.Array:
+    return norm.logpdf(x).sum()
+
+
+def shifted(x: jax.Array) -> jax.Array:
+    return norm.logpdf(1.0, x).sum()
+
+
+def mesh_of(count: int) -> Any:
+    return jax.make_mesh((count,), ("particles",), devices=jax.devices()[:count])
+
+
+def memory() -> None:
+    """Print the megabytes on each device, and the collectives in the program for eight."""
+    key, schedule = jax.random.key(0), pa.VPNoiseSchedule()
+    smc = partial(pa.smc, normal, shifted, target_ess=0.5)
+    draws = jax.random.normal(key, (SIZE, DIMENSION))
+    guide = mixture_prior.guides(schedule, DIMENSION, 0.5)["default"]
+    jobs = {
+        "smc": (smc(move=pa.hmc(4)), draws),
+        "smc, dense": (smc(move=pa.hmc(4, dense=True)), draws),
+        "smc, waste-free": (smc(move=pa.random_walk(), waste_free=16), draws),
+        "diffusion_smc": (pa.diffusion_smc(guide, schedule.times(10)), SIZE),
+    }
+    for name, (kernel, start) in jobs.items():
+        cells = []
+        for count in (1, 2, 8):
+            state = kernel.init(key, start, mesh=mesh_of(count))
+            run = partial(pa.run, key, kernel, num_steps=10, adaptor=kernel.default_adaptation())
+            program = jax.jit(run).lower(state, kernel.init_params(state)).compile()
+            used = program.memory_analysis()
+            total = (
+                used.argument_size_in_bytes + used.output_size_in_bytes + used.temp_size_in_bytes
+            )
+            cells.append(f"{total / 1e6:.0f}")
+        print(f"| {name} | {' | '.join(cells)} |\n  {collectives(program.as_text())}", flush=True)
+
+
+def collectives(program: str) -> str:
+    """Count each kind of collective, and give the entries in its largest result."""
+    sizes = collections.defaultdict(list)
+    for shapes, kind in re.findall(r"= (.*?) (all-[a-z-]+|collective-permute)\(", program):
+        lengths = re.findall(r"\w\[([\d,]*)\]", shapes)
+        sizes[kind].append(sum(math.prod(map(int, re.findall(r"\d+", x))) for x in lengths))
+    return "; ".join(f"{len(found)} {kind}, up to {max(found)}" for kind, found in sizes.items())
+
+
+def speed() -> None:
+    """Print the seconds on two devices and on one, and their ratio."""
+    key, targets = jax.random.key(0), {"funnel": suite.funnel, "sonar": models.sonar}
+    for name, model in selected(targets, ""):
+        kernel = pa.smc(model.logprior, model.loglikelihood, move=pa.hmc(4), num_mcmc_steps=5)
+        schedule = jnp.linspace(0, 0.1, 6)[1:]
+        for size in (512, 4096, 65_536):
+            runs = []
+            for mesh in (mesh_of(2), None):
+                state = kernel.init(key, model.sample_prior(key, size), mesh=mesh)
+                params = kernel.init_params(state, step_size=model.step_size)
+                runs.append(partial(pa.run, key, kernel, state, params, 5, args=(schedule,)))
+            print(f"| smc, {name} | {size} | {ratio(*runs, budget=2)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("study", choices=("memory", "speed"))
+    study = parser.parse_args().study
+    jax.config.update("jax_num_cpu_devices", 8 if study == "memory" else 2)
+    (memory if study == "memory" else speed)()
+
+
+if __name__ == "__main__":
+    main()

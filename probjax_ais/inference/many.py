@@ -1,0 +1,156 @@
+"""`map_problems`: one model for many data sets, a chunk at a time."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh
+from jax.tree_util import Partial
+
+from probjax_ais.core import placement
+from probjax_ais.core.bar import Style
+from probjax_ais.core.checkpoints import Checkpoints, Directory
+from probjax_ais.core.checks import check_count, check_key
+from probjax_ais.core.pacing import Report, pace
+from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.placement import Placement
+from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, static
+from probjax_ais.core.status import Status
+from probjax_ais.inference.api import infer
+from probjax_ais.inference.result import Inference
+from probjax_ais.moves.density import LogDensity
+from probjax_ais.population import exchange
+from probjax_ais.population.particles import count, take
+
+# These set shapes, so they stay in the program.
+_COUNTS = "num_draws", "num_particles", "batch_size"
+
+
+class _Harvest(NamedTuple):
+    num_done: jax.Array
+    results: Inference
+
+
+@pytree_dataclass
+class _Batch:
+    key: jax.Array
+    logprior: Packed
+    loglikelihood: Packed
+    sample_prior: Packed
+    datasets: PyTree
+    options: Packed
+    place: Placement | None
+    counts: tuple[tuple[str, Any], ...] = static()
+    chunk_size: int = static()
+
+    @jax.jit  # Traced once, for the shapes of the results and for the loop.
+    def solve(self, indices: jax.Array) -> Inference:
+        def solve_one(row: tuple[jax.Array, PyTree]) -> Inference:
+            model = (
+                self.logprior,
+                Partial(Packed.__call__, self.loglikelihood, row[1]),
+                self.sample_prior,
+            )
+            options = {**self.options.unpack(), **dict(self.counts), "progress": False}
+            return infer(jax.random.fold_in(self.key, row[0]), *model, **options).without_plan()
+
+        return exchange.map_blocks(jax.vmap(solve_one), (indices, take(self.datasets, indices)), 0)
+
+    def start(self) -> _Harvest:
+        shapes = _Batch.solve.eval_shape(self, jnp.arange(self.chunk_size, dtype=jnp.int32))
+        size = count(self.datasets)
+        room = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
+        return _Harvest(jnp.int32(0), room)
+
+    def advance(self, harvest: _Harvest, allowance: jax.Array) -> tuple[_Harvest, Report]:
+        size = count(self.datasets)
+        end = jnp.minimum(harvest.num_done + allowance, size)
+
+        def add_chunk(harvest: _Harvest) -> _Harvest:
+            indices = harvest.num_done + jnp.arange(self.chunk_size, dtype=jnp.int32)
+            chunk = self.solve(jnp.minimum(indices, size - 1))
+            results = jax.tree.map(
+                lambda rows, new: rows.at[indices].set(new, mode="drop"), harvest.results, chunk
+            )
+            return _Harvest(jnp.minimum(indices[-1] + 1, size), results)
+
+        harvest = jax.lax.while_loop(lambda harvest: harvest.num_done < end, add_chunk, harvest)
+        readings = {"failed": jnp.sum(harvest.results.status != Status.OK)}
+        return harvest, Report(harvest.num_done, harvest.num_done < size, readings)
+
+    def probe(self, harvest: _Harvest) -> jax.Array:
+        def densities(index: jax.Array) -> jax.Array:
+            position = take(take(harvest.results.particles, index), 0)
+            likelihood = jnp.sum(self.loglikelihood(take(self.datasets, index), position))
+            return jnp.stack([jnp.sum(self.logprior(position)), likelihood])
+
+        return jax.lax.map(densities, jnp.arange(7) * harvest.num_done // 7)
+
+
+@partial(jax.jit, static_argnums=0, keep_unused=True)  # The key says which devices to use.
+def _call(method: Callable[..., Any], batch: _Batch, *args: Any) -> Any:
+    return placement.call_at(batch.place, method, batch, *args)
+
+
+@partial(jax.jit, donate_argnums=1)
+def _advance(batch: _Batch, harvest: _Harvest, allowance: jax.Array) -> tuple[_Harvest, Report]:
+    return placement.call_at(batch.place, _Batch.advance, batch, harvest, allowance)
+
+
+def map_problems(
+    key: jax.Array,
+    logprior: LogDensity,
+    loglikelihood: Callable[[PyTree, PyTree], Any],
+    sample_prior: Callable[[jax.Array], PyTree],
+    datasets: PyTree,
+    *,
+    chunk_size: int = 16,
+    mesh: Mesh | None = None,
+    progress: bool = False,
+    checkpoint: Directory | None = None,
+    checkpoint_seconds: float = 30.0,
+    **options: Any,
+) -> Inference:
+    """Call `infer` for each of m data sets. A failure raises nothing: read each `status`.
+
+    Args:
+        key: A random key. Data set `i` gets `jax.random.fold_in(key, i)`.
+        logprior: As for `infer`.
+        loglikelihood: Maps one data set and one particle to a number. Weights that all share,
+            given as `jax.tree_util.Partial(function, weights)`, are held once.
+        sample_prior: As for `infer`.
+        datasets: A pytree whose leaves have shape (m, ...).
+        chunk_size: How many each device solves at once, which bounds the working memory.
+        mesh: Devices to share the data sets.
+        progress: Whether to show a progress bar.
+        checkpoint: A folder to save the finished results in. The same call resumes from it.
+        checkpoint_seconds: The least time between saves.
+        **options: Others of `infer`, such as `tolerance` and `num_draws`.
+
+    Returns:
+        An `Inference` whose leaves have a leading axis of m, with no plan.
+    """
+    check_key(key)
+    chunk_size = min(check_count("chunk_size", chunk_size), count(datasets, "datasets"))
+    chunk_size *= getattr(mesh, "size", 1)
+    place = placement.choose(mesh, chunk_size)
+    batch = _Batch(
+        key=placement.spread(place, key),
+        logprior=pack_function("logprior", logprior),
+        loglikelihood=pack_function("loglikelihood", loglikelihood),
+        sample_prior=pack_function("sample_prior", sample_prior),
+        datasets=jax.tree.map(jnp.asarray, datasets),
+        counts=tuple((name, options.pop(name)) for name in _COUNTS if name in options),
+        options=pack(options),
+        place=place,
+        chunk_size=chunk_size,
+    )
+    store = None
+    if checkpoint is not None:
+        settings = {name: x for name, x in fields_of(batch).items() if name != "chunk_size"}
+        probe = partial(_call, _Batch.probe, batch)
+        store = Checkpoints(checkpoint, "map_problems", checkpoint_seconds, settings, probe)
+    style = Style("data sets", count(datasets)) if progress else None
+    return pace(_advance, batch, _call(_Batch.start, batch), style, store).results

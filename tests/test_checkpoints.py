@@ -1,0 +1,191 @@
+"""Progress bars, checkpoints of `run`, and saved results."""
+
+import gc
+import json
+import resource
+import shutil
+import signal
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+from jax.tree_util import Partial
+
+import probjax_ais as pa
+from tests.helpers import G_LOG_Z, KEY, assert_identical, interrupted, normal_prior
+
+STORED = Path(__file__).parent / "stored" / "format_1"
+PARTICLES = {
+    "x": np.random.default_rng(0).normal(size=512).astype("f4"),
+    "none": np.zeros((512, 0), "f4"),
+}
+
+
+def prior(p):
+    return normal_prior(p["x"])
+
+
+def likelihood(y, p):
+    return norm.logpdf(y, p["x"])
+
+
+def run(
+    key=KEY, loglikelihood=None, particles=PARTICLES, settings=(), cap=50, mesh=None, **options
+):
+    settings = {"move": pa.mala(), "target_ess": 0.99, **dict(settings)}
+    kernel = pa.smc(prior, loglikelihood or Partial(likelihood, 2.0), **settings)
+    state = kernel.init(key, particles, mesh=mesh)
+    params, adaptor = kernel.init_params(state), kernel.default_adaptation()
+    return pa.run(key, kernel, state, params, cap, adaptor=adaptor, collect="ess", **options)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def stored(tmp_path):
+    """A run that was stopped after two saves, as the first release stored it."""
+    return shutil.copytree(STORED / "run", tmp_path / "run")
+
+
+class TestOneProgram:
+    def test_stretches_bars_and_resuming_change_no_bit(self, tmp_path, capsys):
+        whole = run()
+        assert_identical(run(progress=True), whole)
+        bar = capsys.readouterr().err
+        assert all(
+            word in bar
+            for word in (f"{whole.num_steps_taken} steps", "temperature 1", "ESS", "acceptance")
+        )
+        for _ in range(2):
+            interrupted(run, 1, checkpoint=tmp_path)
+        for _ in range(2):
+            assert_identical(run(checkpoint=tmp_path), whole)
+        assert len(list(tmp_path.iterdir())) == 1
+
+    def test_the_callers_arrays_survive(self):
+        kernel = pa.mala()(normal_prior)
+        state = kernel.init(KEY, jnp.zeros(2))
+        params = kernel.init_params(state)
+        runs = [pa.run(KEY, kernel, state, params, 30, progress=show) for show in (True, False)]
+        assert_identical(*runs)
+
+    def test_a_stored_checkpoint_resumes(self, stored):
+        (stored / "probjax_ais_3.orbax-checkpoint-tmp").mkdir()  # As a kill during a save leaves.
+        (stored / "notes.txt").write_text("mine")
+        result = run(checkpoint=stored, settings={"batch_size": None})
+        assert abs(result.log_evidence - G_LOG_Z) < 0.15
+        assert sorted(path.name for path in stored.iterdir()) == ["notes.txt", "probjax_ais_3"]
+
+    @pytest.mark.parametrize(
+        ("changes", "message"),
+        [
+            ({"key": jax.random.key(1)}, "differs in key"),
+            ({"loglikelihood": Partial(likelihood, 2.001)}, "differs in kernel.path.loglikelihood"),
+            ({"settings": {"target_ess": 0.9}}, "target_ess"),
+            ({"settings": {"move": pa.random_walk()}}, "move"),
+            ({"settings": {"resampling": pa.resampling.residual}}, "scheme"),
+            ({"particles": jax.tree.map(np.flipud, PARTICLES)}, "state.particles.x"),
+            ({"loglikelihood": Partial(lambda y, p: 1.01 * likelihood(y, p), 2.0)}, "densities"),
+        ],
+    )
+    def test_another_problem_is_refused(self, stored, changes, message):
+        before = contents(stored)
+        with pytest.raises(
+            pa.CheckpointError, match=f"probjax_ais_2 is of another problem.*{message}"
+        ):
+            run(checkpoint=stored, **changes)
+        assert contents(stored) == before
+
+    # Orbax abandons its other reads when one fails.
+    @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+    def test_damage_to_any_file_is_refused_or_harmless(self, stored, tmp_path):
+        expected, num_refused = run(checkpoint=shutil.copytree(stored, tmp_path / "sound")), 0
+        for index, (path, data) in enumerate(sorted(contents(stored).items())):
+            copy = shutil.copytree(stored, tmp_path / str(index))
+            middle = len(data) // 2
+            (copy / path.relative_to(stored)).write_bytes(
+                data[:middle] + b"\xff" * 9 + data[middle + 9 :]
+            )
+            before = contents(copy)
+            try:
+                assert_identical(run(checkpoint=copy), expected)
+            except pa.CheckpointError as error:
+                assert "damaged" in str(error) and contents(copy) == before
+                num_refused += 1
+        gc.collect()
+        assert num_refused >= 3
+
+    def test_a_later_format_and_another_kind_are_refused(self, stored):
+        with pytest.raises(pa.CheckpointError, match="written by run"):
+            pa.save(stored, 1.0)
+        (record,) = stored.glob("*/record/metadata")
+        record.write_text(json.dumps({**json.loads(record.read_text()), "format": 2}))
+        with pytest.raises(pa.CheckpointError, match="format 2"):
+            run(checkpoint=stored)
+
+    def test_a_write_that_fails_keeps_the_last_checkpoint(self, stored):
+        before, limits = contents(stored), resource.getrlimit(resource.RLIMIT_FSIZE)
+        handler = signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
+        try:
+            with pytest.raises(pa.CheckpointError, match="free space"):
+                run(checkpoint=stored)
+        finally:
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+            signal.signal(signal.SIGXFSZ, handler)
+        assert contents(stored / "probjax_ais_2") == before
+
+    def test_a_checkpoint_under_a_trace_is_refused(self, tmp_path):
+        with pytest.raises(TypeError, match="under jit"):
+            jax.vmap(partial(run, checkpoint=tmp_path / "new"))(jax.random.split(KEY))
+        assert not any(tmp_path.iterdir())
+
+    def test_a_saved_result_is_whole_and_goes_on(self, tmp_path):
+        capped = run(cap=3, throw=False)
+        pa.save(tmp_path, "older")
+        pa.save(tmp_path, capped)
+        assert_identical(pa.load(tmp_path), capped)
+
+
+def test_a_checkpoint_resumes_on_other_devices(stored):
+    result = run(checkpoint=stored, mesh=jax.make_mesh((4,), ("particles",)))
+    assert abs(result.log_evidence - G_LOG_Z) < 0.15
+    assert len(result.state.log_weights.sharding.device_set) == 4
+
+
+def test_one_bar_under_vmap_and_jit(capsys):
+    results = jax.jit(jax.vmap(partial(run, progress=True)))(jax.random.split(KEY, 3))
+    jax.effects_barrier()
+    bar = capsys.readouterr().err
+    assert bar.count("\n") == 1 and f"{results.num_steps_taken.max()} steps" in bar
+    np.testing.assert_allclose(results.log_evidence, G_LOG_Z, atol=0.2)
+
+
+class Point(NamedTuple):
+    x: jax.Array
+
+
+def test_save_keeps_every_kind_of_leaf(tmp_path):
+    arrays = [
+        np.float64(0.1),
+        jnp.ones(2, jnp.bfloat16),
+        np.zeros((0, 2)),
+        np.array([1j]),
+        np.array([True]),
+    ]
+    tree = {"a/b": Point(np.arange(3)), "plain": (None, "text", 2, np.inf), "lists": {3: arrays}}
+    pa.save(tmp_path, {**tree, "key": jax.random.key(3, impl="rbg")})
+    found = pa.load(tmp_path)
+    assert found.pop("key") == jax.random.key(3, impl="rbg")
+    assert_identical(found, tree)
+    with pytest.raises(TypeError, match="holds <built-in function abs"):
+        pa.save(tmp_path, [abs])
+    with pytest.raises(FileNotFoundError):
+        pa.load(tmp_path / "missing")
