@@ -19,6 +19,7 @@ from jax.tree_util import Partial
 import probjax_ais as pa
 from tests.helpers import G_LOG_Z, KEY, assert_identical, interrupted, normal_prior
 
+pytestmark = pytest.mark.xdist_group("checkpoints")
 STORED = Path(__file__).parent / "stored" / "format_1"
 PARTICLES = {
     "x": np.random.default_rng(0).normal(size=512).astype("f4"),

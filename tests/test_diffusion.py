@@ -16,6 +16,7 @@ from benchmarks import mixture_prior as prior
 from probjax_ais.neural import DiffusionModel, diffusion_guide
 from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, means
 
+pytestmark = pytest.mark.xdist_group("diffusion")
 VP = pa.VPNoiseSchedule()
 SCHEDULES = {"VP": VP, "VE": pa.VENoiseSchedule(), "discrete": pa.DiscreteNoiseSchedule.cosine()}
 TIMES = np.asarray(VP.times(12))

@@ -37,7 +37,7 @@ class Packed:
 
     def __call__(self, *args: Any) -> Any:
         # An accelerator's default keeps 10 bits, which can move a log-likelihood by many nats.
-        with jax.default_matmul_precision(jax.config.jax_default_matmul_precision or "highest"):
+        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
             return self.unpack()(*args)
 
 

@@ -108,7 +108,11 @@ class Problem:
         target = PosteriorPath(pack(self.prior), pack(self.likelihood)).at(
             jnp.ones(()), self.anchor
         )
-        functions = [target.logprior, target.loglikelihood, *([self.own] if self.own else [])]
+        functions: list[Any] = [
+            target.logprior,
+            target.loglikelihood,
+            *([self.own] if self.own else []),
+        ]
         return probe_densities(functions, particles)
 
     def screen(self, state: SamplerState, source: Source) -> SamplerState:

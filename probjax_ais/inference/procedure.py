@@ -160,6 +160,7 @@ def _advance(brief: Brief, journey: Journey, allowance: ArrayLike) -> tuple[Jour
 
     def work(job: jax.Array, journey: Journey) -> Journey:
         own, _, current, waiting = journey
+        assert waiting is not None
         is_mass, mass = job == _PRIOR_MASS, Mass.of(waiting, mass_goal)
         if brief.plan is None:
             is_due = is_mass & (waiting.phase == Phase.EXPLORE) & (current.phase == Phase.DONE)

@@ -19,8 +19,8 @@ from probjax_ais.inference.prior_checks import has_reverse_mode
 from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.moves.batch import Rows
 from probjax_ais.moves.crank_nicolson import pcn
-from probjax_ais.moves.density import LogDensity
-from probjax_ais.moves.ensemble import Move, PopulationMove
+from probjax_ais.moves.density import LogDensity, scalar
+from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.hamiltonian import hmc
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
@@ -108,7 +108,7 @@ def _carry(
     result: Inference,
     old: PosteriorPath,
     new: PosteriorPath,
-    move: PopulationMove | None,
+    move: Any,
     num_copies: int,
     lacks_gradient: bool,
     on_nan: Literal["raise", "reject"],
@@ -154,7 +154,9 @@ def _carry(
     chosen = jax.random.choice(pick_key, size, (count,), replace=False)
     particles = population.take(ran.state.particles, chosen)
     likelihood = new.at(jnp.ones(()), anchor).loglikelihood
-    (loglikelihoods,) = Rows(particles, batch_size).evaluate(likelihood).values
+    (loglikelihoods,) = (
+        Rows(particles, batch_size).evaluate(scalar("loglikelihood", likelihood)).values
+    )
     status = or_else(or_else(result.status, _check_likelihood(result, old, batch_size)), ran.status)
     log_evidence = result.log_evidence + ran.state.log_evidence
     is_estimate = (status == Status.OK) | (status == Status.ZERO_WEIGHTS)
@@ -196,6 +198,6 @@ def _check_likelihood(result: Inference, old: PosteriorPath, batch_size: int | N
         lambda x: x[:_NUM_PROBES], (result.particles, result.loglikelihoods)
     )
     likelihood = old.at(jnp.ones(()), population.take(probes, 0)).loglikelihood
-    (found,) = Rows(probes, batch_size).evaluate(likelihood).values
+    (found,) = Rows(probes, batch_size).evaluate(scalar("loglikelihood", likelihood)).values
     slack = 0.01 + 64 * jnp.finfo(jnp.float32).eps * jnp.abs(stored)
     return first_failure({Status.OTHER_LIKELIHOOD: ~jnp.all(jnp.abs(found - stored) <= slack)})

@@ -26,7 +26,7 @@ def map_model(
 
 def call_rewritten(fn: Callable[..., Any], *args: Any) -> Any:
     """Call `fn`, with its short sums as additions and its convolutions in one layout."""
-    if jax.config.jax_disable_jit:
+    if jax.config.values["jax_disable_jit"]:
         return fn(*args)
     program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
     outputs = jaxpr_as_fun(_rewrite(program, unroll=True))(*jax.tree.leaves(args))
