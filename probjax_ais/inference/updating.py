@@ -1,7 +1,7 @@
 """`update`: carrying a finished posterior, and its evidence, to another likelihood."""
 
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
