@@ -2,6 +2,8 @@
 
 import dataclasses
 import sys
+from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -76,8 +78,9 @@ def _encode(node: Any, arrays: dict[str, Any]) -> Any:
     if hasattr(node, "_asdict") or dataclasses.is_dataclass(node):
         fields = {name: _encode(value, arrays) for name, value in fields_of(node).items()}
         return {"class": [type(node).__module__, type(node).__qualname__], "fields": fields}
-    if isinstance(node, dict):
-        return {"dict": [_encode(pair, arrays) for pair in node.items()]}
+    if isinstance(node, Mapping):
+        kind = "ordered" if isinstance(node, OrderedDict) else "dict"
+        return {kind: [_encode(pair, arrays) for pair in node.items()]}
     if isinstance(node, list | tuple):
         kind = "list" if isinstance(node, list) else "tuple"
         return {kind: [_encode(entry, arrays) for entry in node]}
@@ -94,9 +97,14 @@ def _decode(node: Any, arrays: dict[str, Any]) -> Any:
             return jax.random.wrap_key_data(_decode(words, arrays), impl=impl)
         case {"class": [module, name], "fields": fields}:
             values = {field: _decode(value, arrays) for field, value in fields.items()}
-            return _rebuild(getattr(sys.modules.get(module), "__dict__", {}).get(name), values)
+            kind: Any = sys.modules.get(module)
+            for part in name.split("."):
+                kind = getattr(kind, "__dict__", {}).get(part)
+            return _rebuild(kind, values)
         case {"dict": pairs}:
             return dict(_decode(pair, arrays) for pair in pairs)
+        case {"ordered": pairs}:
+            return OrderedDict(_decode(pair, arrays) for pair in pairs)
         case {"list": entries}:
             return [_decode(entry, arrays) for entry in entries]
         case {"tuple": entries}:

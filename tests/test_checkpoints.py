@@ -5,6 +5,7 @@ import json
 import resource
 import shutil
 import signal
+from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from jax.scipy.stats import norm
 from jax.tree_util import Partial
 
 import probjax_ais as pa
+from probjax_ais.core import identity
 from tests.helpers import G_LOG_Z, KEY, assert_identical, interrupted, normal_prior
 
 pytestmark = pytest.mark.xdist_group("checkpoints")
@@ -169,6 +171,36 @@ def test_one_bar_under_vmap_and_jit(capsys):
     np.testing.assert_allclose(results.log_evidence, G_LOG_Z, atol=0.2)
 
 
+def test_a_chains_target_and_observers_belong_to_its_problem(tmp_path):
+    def chain(mean, shift):
+        kernel = pa.custom_move(lambda key, x, target: x)(lambda x: norm.logpdf(x, mean))
+        collect = {"shifted": lambda state, info: state.position + shift}
+        pa.run(KEY, kernel, kernel.init(KEY, 0.0), None, 2, collect=collect, checkpoint=tmp_path)
+
+    chain(0.0, 0.0)
+    for changes in ((1.0, 0.0), (0.0, 1.0)):
+        with pytest.raises(pa.CheckpointError, match="densities"):
+            chain(*changes)
+
+
+def test_any_change_to_data_shows_and_no_value_differs_from_itself():
+    data = np.array([np.finfo("f4").min, np.nan, np.inf, 1000.0], "f4")
+    settings = lambda data: identity.describe({"data": {"place": data}, "state": data})
+    assert identity.differences(settings(data), settings(data.copy())) == []
+    nudged = np.append(data[:3], np.nextafter(data[3], np.float32(0)))
+    assert identity.differences(settings(data), settings(nudged)) == ["data.place"]
+
+
+def test_a_trace_that_only_a_closure_holds(tmp_path):
+    def job(scale, **options):
+        kernel = pa.custom_move(lambda key, x, target: x + scale)(normal_prior)
+        return pa.run(KEY, kernel, kernel.init(KEY, 0.0), None, 3, **options).state.position
+
+    np.testing.assert_allclose(jax.vmap(partial(job, progress=True))(jnp.arange(2.0)), [0, 3])
+    with pytest.raises(TypeError, match="under jit"):
+        jax.vmap(partial(job, checkpoint=tmp_path))(jnp.arange(2.0))
+
+
 class Point(NamedTuple):
     x: jax.Array
 
@@ -181,7 +213,12 @@ def test_save_keeps_every_kind_of_leaf(tmp_path):
         np.array([1j]),
         np.array([True]),
     ]
-    tree = {"a/b": Point(np.arange(3)), "plain": (None, "text", 2, np.inf), "lists": {3: arrays}}
+    tree = {
+        "a/b": Point(np.arange(3)),
+        "order": OrderedDict(b=1, a=2),
+        "plain": (None, "text", 2, np.inf),
+        "lists": {3: arrays},
+    }
     pa.save(tmp_path, {**tree, "key": jax.random.key(3, impl="rbg")})
     found = pa.load(tmp_path)
     assert found.pop("key") == jax.random.key(3, impl="rbg")

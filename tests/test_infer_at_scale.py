@@ -1,5 +1,6 @@
 """`infer` with checkpoints and on a mesh; `update`; `map_problems`."""
 
+import dataclasses
 import shutil
 import subprocess
 import sys
@@ -111,14 +112,35 @@ class TestOneProgram:
 def test_dropping_a_constraint_is_a_failure_and_no_wrong_answer():
     result, data = pa.load(STORED / "result"), data_at(0)
     edge = float(result.particles.max())
-    cut = lambda limit, rate: jnp.where(rate <= limit, poisson(data, rate), -jnp.inf)
+    cut = lambda limit, rate: jnp.where(rate <= limit, poisson(data, rate), jnp.nan)
     change = lambda result, old, new: pa.update(
-        KEY, result, exponential_prior, Partial(cut, old), Partial(cut, new), move=pa.random_walk()
+        KEY,
+        result,
+        exponential_prior,
+        Partial(cut, old),
+        Partial(cut, new),
+        move=pa.random_walk(),
+        on_nan="reject",
     )
     narrowed = change(result, 100 * edge, 6.0)
     assert narrowed.particles.max() <= 6 and narrowed.log_evidence < result.log_evidence
     with pytest.raises(pa.InferenceError, match="SUPPORT_GREW"):
         change(narrowed, 6.0, 100 * edge)
+
+
+def test_declared_supports_outlast_an_update():
+    result = pa.load(STORED / "result")
+    low, high = float(result.particles.min()), float(result.particles.max())
+    traits = result.traits._replace(supports=(pa.support.interval(low, high),))
+    model = (
+        exponential_prior,
+        Partial(poisson, data_at(0)),
+        Partial(poisson, np.minimum(data_at(0), 4)),
+    )
+    moved = pa.update(
+        KEY, dataclasses.replace(result, traits=traits), *model, move=pa.random_walk()
+    )
+    assert low <= moved.particles.min() < low + 0.1
 
 
 def redraw(key, x, target):
@@ -139,6 +161,8 @@ def test_map_problems_on_a_mesh_with_a_failure_and_an_interruption(tmp_path, cap
     model = norm.logpdf, Partial(reading, 1.0), jax.random.normal
     options = {"move": pa.custom_move(redraw), "num_draws": 50, "mesh": jax.make_mesh((2,), ("a",))}
     solve = partial(pa.map_problems, KEY, *model, chunk_size=2, checkpoint=tmp_path, **options)
+    with pytest.raises(ValueError, match="tolerance"):
+        solve(readings, tolerance=0)
     interrupted(partial(solve, readings), 1)
     with pytest.raises(pa.CheckpointError, match="datasets"):
         solve(readings + 1)

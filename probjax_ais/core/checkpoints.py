@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from probjax_ais.core import identity
-from probjax_ais.core.checks import check_values
+from probjax_ais.core.checks import check_values, is_traced
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.store import Store, is_key
 
@@ -56,9 +56,10 @@ class Checkpoints:
         shardings = {name: array.sharding for name, array in templates.items()}
         stored = iter(map(self._store.read_arrays(record, shardings).get, templates))
         carry = jax.tree.map(lambda leaf: _like(leaf, next(stored)) if leaf.size else leaf, fresh)
-        if not identity.are_close(record.get("densities"), self._probe(carry)):
+        if not identity.are_close(record.get("densities"), self._densities(carry)):
             raise self._store.refusal(
-                "is of another problem: the model gives other densities at its particles"
+                "is of another problem: at its particles the model gives other densities, or "
+                "collect other values"
             )
         self._due = time.monotonic() + self._seconds
         return carry
@@ -69,10 +70,23 @@ class Checkpoints:
 
     def save(self, carry: PyTree) -> None:
         """Replace the stored carry."""
-        arrays, densities = _arrays(carry), np.asarray(self._probe(carry), float).tolist()
+        arrays, densities = _arrays(carry), self._densities(carry).tolist()
         record = {"settings": self._description, "types": _types(arrays), "densities": densities}
         self._store.write(arrays, record)
         self._due = time.monotonic() + self._seconds
+
+    def _densities(self, carry: PyTree) -> np.ndarray:
+        refuse_trace(densities := self._probe(carry))
+        return np.asarray(densities, float)
+
+
+def refuse_trace(tree: PyTree) -> None:
+    """Raise if any of `tree` is traced."""
+    if is_traced(tree):
+        raise TypeError(
+            "checkpoint= writes files, so it cannot be used under jit, vmap or grad. The call "
+            "compiles by itself; for many data sets, use map_problems."
+        )
 
 
 def _arrays(carry: PyTree) -> dict[str, jax.Array]:

@@ -15,8 +15,10 @@ from probjax_ais.core.store import is_key
 
 # Another machine, or number of devices, may round this many times differently.
 _ROUNDINGS = 32
-# These change no result beyond rounding.
-_IGNORED = {"batch_size", "place", "placement"}
+# Fields of the package's own classes that change no result beyond rounding.
+_IGNORED = {"batch_size", "placement"}
+# These are computed, so another machine may round them differently. All else must match exactly.
+_COMPUTED = "state", "params"
 
 
 def describe(settings: PyTree) -> dict[str, Any]:
@@ -70,11 +72,11 @@ def _walk(path: str, node: Any) -> Iterator[tuple[str, Any]]:
             found = jax.tree.leaves_with_path(node, lambda other: other is not node)
             children = [("." + keystr(keys, simple=True), x) for keys, x in found if keys]
         for name, child in children:
-            if name[1:] not in _IGNORED:
+            if not (is_ours and name[1:] in _IGNORED):
                 yield from _walk((path + name).lstrip("."), child)
 
 
-def _digest(array: jax.Array) -> jax.Array:
+def _digest(array: jax.Array, is_exact: bool) -> jax.Array:
     """Return how far rounding may move two sums with scrambled factors, and those sums."""
     array = jax.random.key_data(array) if is_key(array) else jnp.asarray(array)
     first: Any = jnp.uint32(0x6A09E667)
@@ -82,15 +84,25 @@ def _digest(array: jax.Array) -> jax.Array:
         index = jnp.arange(size, dtype=jnp.uint32).reshape(-1, *(1,) * (array.ndim - axis - 1))
         first = _scramble(first + index)
     factors = first, _scramble(first)
-    if not jnp.issubdtype(array.dtype, jnp.inexact):
-        sums = (jnp.sum(array.astype(jnp.uint32) * (x | 1), dtype=jnp.uint32) for x in factors)
+    if is_exact or not jnp.issubdtype(array.dtype, jnp.inexact):
+        words = _words(array)
+        sums = (jnp.sum(_scramble(words + x), dtype=jnp.uint32) for x in factors)
         return jnp.stack([jnp.uint32(0), *sums])
     values = jnp.nan_to_num(array.real + array.imag, nan=0.5, posinf=0.25, neginf=-0.25)
-    values = values.astype(jnp.result_type(values, jnp.float32))
-    largest = jnp.max(jnp.abs(values), initial=jnp.finfo(values.dtype).tiny)
-    length = largest * jnp.sqrt(jnp.sum((values / largest) ** 2))
+    values = jnp.arcsinh(values.astype(jnp.result_type(values, jnp.float32)))  # Tames huge ones.
+    slack = _ROUNDINGS * jnp.finfo(values.dtype).eps * jnp.sqrt(jnp.sum(values**2))
     sums = (jnp.sum(values * (x.astype(values.dtype) / 2.0**31 - 1)) for x in factors)
-    return jnp.stack([_ROUNDINGS * jnp.finfo(values.dtype).eps * length, *sums])
+    return jnp.stack([slack, *sums])
+
+
+def _words(array: jax.Array) -> jax.Array:
+    """Return a uint32 for each entry, which all its bits affect."""
+    if jnp.iscomplexobj(array):
+        return _scramble(_words(array.real)) + _words(array.imag)
+    bits = array if array.dtype == bool else array.view(f"uint{8 * array.dtype.itemsize}")
+    if bits.dtype.itemsize == 8:
+        return _scramble((bits >> 32).astype(jnp.uint32)) + bits.astype(jnp.uint32)
+    return bits.astype(jnp.uint32)
 
 
 def _scramble(words: jax.Array) -> jax.Array:
@@ -99,4 +111,6 @@ def _scramble(words: jax.Array) -> jax.Array:
     return (words ^ (words >> 13)) * np.uint32(0x85EBCA6B)
 
 
-_digest_all = jax.jit(lambda arrays: jax.tree.map(_digest, arrays))
+@jax.jit
+def _digest_all(arrays: dict[str, Any]) -> dict[str, jax.Array]:
+    return {name: _digest(x, not name.startswith(_COMPUTED)) for name, x in arrays.items()}

@@ -13,6 +13,7 @@ from probjax_ais.core.packing import Packed
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, select, static
 from probjax_ais.core.result import Result
 from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.core.store import is_key
 
 # The fields of a state or its info that a progress bar shows.
 _READINGS = "temperature", "time", "ess", "acceptance_rate"
@@ -164,11 +165,15 @@ def conclude(loop: Loop, carry: Carry) -> Result:
 
 @partial(jax.jit, keep_unused=True)  # The arguments say which devices to use.
 def probe(loop: Loop, carry: Carry) -> jax.Array:
-    """Return the kernel's `probe`, or nothing if it has none."""
+    """Return the kernel's `probe`, if it has one, and the size of what observers now see."""
 
     def evaluate(loop: Loop, last: _Progress) -> jax.Array:
-        kernel = loop.parts.unpack()[0]
-        return kernel.probe(last.state, last.params) if hasattr(kernel, "probe") else jnp.zeros(0)
+        kernel, _, observers = loop.parts.unpack()
+        functions = {name: fn for name, fn in observers.items() if fn is not None}
+        row = trace.observe(functions, last.state, last.params, loop._no_info(last))
+        seen = [jnp.sum(jnp.abs(x), dtype=float) for x in jax.tree.leaves(row) if not is_key(x)]
+        own = kernel.probe(last.state, last.params) if hasattr(kernel, "probe") else ()
+        return jnp.append(jnp.ravel(jnp.asarray(own, float)), jnp.asarray(seen, float))
 
     return placement.call_at(placement.find(carry), evaluate, loop, carry.progress)
 

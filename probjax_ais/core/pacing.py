@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from probjax_ais.core.bar import Bar, Style, show_from_device
-from probjax_ais.core.checkpoints import Checkpoints
+from probjax_ais.core.checkpoints import Checkpoints, refuse_trace
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.lanes import in_any_lane, mean_of_lanes
 from probjax_ais.core.pytrees import PyTree
@@ -40,15 +40,11 @@ def pace(
     stretch = partial(advance, job)
     if style is None and store is None:
         return stretch(carry, np.float32(np.inf))[0]
-    if is_traced((job, carry)):
-        if store is not None:
-            raise TypeError(
-                "checkpoint= writes files, so it cannot be used under jit, vmap or grad. The call "
-                "compiles by itself; for many data sets, use map_problems."
-            )
-        return _pace_traced(stretch, carry, style)
     if store is not None:
+        refuse_trace((job, carry))
         carry = store.resume(carry)
+    elif is_traced((job, carry)):
+        return _pace_traced(stretch, carry, style)
     is_collective = store is not None or not all(
         leaf.is_fully_addressable for leaf in jax.tree.leaves(carry)
     )
@@ -57,6 +53,10 @@ def pace(
         while is_open:
             started = time.perf_counter()
             carry, report = stretch(carry, np.float32(allowance))
+            if is_traced(report):  # Only the model's closure holds what is traced.
+                if store is not None:
+                    refuse_trace(report)
+                return _pace_traced(stretch, carry, None if style is None or style.delay else style)
             reached, is_open, readings = jax.device_get(report)
             growth = min(_SECONDS_PER_STRETCH / (time.perf_counter() - started), _MAX_GROWTH)
             work = 1 if position is None else max(float(reached) - position, 1)
@@ -81,6 +81,9 @@ def _agree(allowance: float, is_due: bool) -> tuple[float, bool]:
 def _pace_traced(
     advance: Callable[..., tuple[PyTree, Report]], carry: PyTree, style: Style | None
 ) -> PyTree:
+    if style is None:
+        return advance(carry, np.float32(np.inf))[0]
+
     def stretch(loop: tuple[PyTree, jax.Array, jax.Array]) -> tuple[PyTree, jax.Array, jax.Array]:
         carry, before, _ = loop
         carry, report = advance(carry, 1 + _TRACED_SHARE * before)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from probjax_ais.core import placement
 from probjax_ais.core.captures import captures
 
 _NUMBERS = (float, int, np.ndarray, np.number, complex, jax.Array)
@@ -38,7 +39,7 @@ class Packed:
     def __call__(self, *args: Any) -> Any:
         # An accelerator's default keeps 10 bits, which can move a log-likelihood by many nats.
         with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-            return self.unpack()(*args)
+            return placement.call_model(self.unpack(), *args)
 
 
 def pack(value: Any) -> Packed:

@@ -75,6 +75,18 @@ def spread(placement: Placement | None, tree: T) -> T:
     )
 
 
+def replicate(tree: T) -> T:
+    """Give every device all of each array that Explicit axes divide, for code that must gather."""
+
+    def whole(leaf: Any) -> Any:
+        if not (isinstance(leaf, jax.Array) and any(jax.typeof(leaf).sharding.spec)):
+            return leaf
+        sharding: Any = (jax.typeof(leaf) if is_traced(leaf) else leaf).sharding
+        return jax.sharding.reshard(leaf, NamedSharding(sharding.mesh, P()))
+
+    return jax.tree.map(whole, tree)
+
+
 def find(tree: PyTree) -> Placement | None:
     """Return the placement that a state holds."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Placement))
@@ -108,6 +120,19 @@ def jit_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
 
 
 _compiled_call = jax.jit(call_at, static_argnums=1, keep_unused=True)
+
+
+def call_model(fn: Callable[..., T], *args: Any) -> T:
+    """Call a user's function, and explain the error that data on Explicit axes cause in it."""
+    try:
+        return fn(*args)
+    except ValueError as error:
+        if "aval mesh" in str(error):
+            error.add_note(
+                "The model closes over an array that lives on a mesh with Explicit axes. Pass it "
+                "as jax.tree_util.Partial(function, array), or close over a NumPy array."
+            )
+        raise
 
 
 def constrain(tree: T) -> T:

@@ -1,8 +1,10 @@
 """A folder that holds one set of named arrays and a JSON record, replaced atomically by Orbax."""
 
+import json
 import os
 import re
 import shutil
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,10 @@ class Store:
     """The folder `directory`, for records of one `kind`. All processes must use it alike."""
 
     def __init__(self, directory: str | os.PathLike[str], kind: str) -> None:
+        if "://" in str(directory):
+            raise ValueError(
+                f"{directory} is no folder of this machine. Mount it, and give that path."
+            )
         try:
             import orbax.checkpoint
         except ImportError as error:
@@ -50,6 +56,8 @@ class Store:
             raise self.refusal(
                 f"has format {record['format']}, and this release reads {FORMAT_VERSION}. Upgrade"
             )
+        if record.pop("seal", None) != _seal(record):
+            raise self.refusal("is damaged: its record does not match its checksum")
         if record["kind"] != self._kind:
             raise self.refusal(f"was written by {record['kind']}, not by {self._kind}")
         return record
@@ -71,9 +79,10 @@ class Store:
     def write(self, arrays: dict[str, Any], record: dict[str, Any]) -> None:
         """Store arrays that are neither empty nor keys. Only then is the last write removed."""
         header = {"format": FORMAT_VERSION, "kind": self._kind, "checksums": _checksums(arrays)}
+        record = header | record
         args = self._orbax.args
         items = args.Composite(
-            arrays=args.PyTreeSave(arrays), record=args.JsonSave(header | record)
+            arrays=args.PyTreeSave(arrays), record=args.JsonSave({**record, "seal": _seal(record)})
         )
         try:
             self.directory.mkdir(parents=True, exist_ok=True)
@@ -112,6 +121,10 @@ class Store:
 def is_key(leaf: Any) -> bool:
     """Whether `leaf` is an array of typed random keys."""
     return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
+def _seal(record: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(record, sort_keys=True).encode())
 
 
 def _checksums(arrays: dict[str, Any]) -> dict[str, int]:

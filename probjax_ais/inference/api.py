@@ -15,7 +15,7 @@ from probjax_ais.core.checkpoints import Checkpoints, Directory
 from probjax_ais.core.checks import check_count, check_key, check_values, is_traced
 from probjax_ais.core.pacing import pace
 from probjax_ais.core.packing import pack, pack_function
-from probjax_ais.core.pytrees import PyTree, fields_of
+from probjax_ais.core.pytrees import PyTree
 from probjax_ais.inference import procedure
 from probjax_ais.inference.model import Reference
 from probjax_ais.inference.plan import Plan
@@ -93,19 +93,7 @@ def infer(
         CheckpointError: If the checkpoint is damaged, of another problem, or cannot be written.
     """
     check_key(key)
-    check_values(
-        "tolerance", tolerance, lambda v: v.ndim == 0 and 0 < v < np.inf, "one positive number"
-    )
-    if plan is not None and not isinstance(plan, Plan):
-        raise TypeError(f"plan must be the plan of an earlier result, but got {plan!r}.")
-    size = plan.num_particles if plan else check_count("num_particles", num_particles, minimum=64)
-    least = 2 * size + NUM_GRADIENT_PROBES
-    check_values(
-        "max_evaluations",
-        max_evaluations,
-        lambda v: v.ndim == 0 and v >= least,
-        f"one number, and at least {least} for num_particles={size}",
-    )
+    size = check_budget(tolerance, max_evaluations, num_particles, plan)
     request = Request(
         logprior=pack_function("logprior", logprior),
         loglikelihood=pack_function("loglikelihood", loglikelihood),
@@ -127,12 +115,32 @@ def infer(
         settings = {"key": key, "tolerance": limits[0], "max_evaluations": limits[1], "plan": plan}
         probe = partial(procedure.probe, brief)
         store = Checkpoints(
-            checkpoint, "infer", checkpoint_seconds, settings | fields_of(request), probe
+            checkpoint, "infer", checkpoint_seconds, {**settings, "model": request}, probe
         )
     result = procedure.conclude(brief, pace(procedure.advance, brief, journey, style, store))
     if not is_traced(result.status):
         _report(result, np.inf if plan else tolerance, throw)
     return result
+
+
+def check_budget(
+    tolerance: float, max_evaluations: float, num_particles: int, plan: Plan | None
+) -> int:
+    """Refuse bad values of these arguments of `infer`, and return the size of a batch."""
+    check_values(
+        "tolerance", tolerance, lambda v: v.ndim == 0 and 0 < v < np.inf, "one positive number"
+    )
+    if plan is not None and not isinstance(plan, Plan):
+        raise TypeError(f"plan must be the plan of an earlier result, but got {plan!r}.")
+    size = plan.num_particles if plan else check_count("num_particles", num_particles, minimum=64)
+    least = 2 * size + NUM_GRADIENT_PROBES
+    check_values(
+        "max_evaluations",
+        max_evaluations,
+        lambda v: v.ndim == 0 and v >= least,
+        f"one number, and at least {least} for num_particles={size}",
+    )
+    return size
 
 
 def _as_float(number: Any) -> Any:

@@ -9,7 +9,7 @@ from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.masses import Mass
 from probjax_ais.inference.plan import Plan, Round
 from probjax_ais.inference.progress import Goal, Progress
-from probjax_ais.inference.result import Inference
+from probjax_ais.inference.result import Inference, Traits
 from probjax_ais.inference.setup import Setup
 
 
@@ -51,6 +51,7 @@ def sum_up(
     offender = problem.prior.constrain(tally.health.offender)[0]
     for sample in filter(None, (setup.own, setup.prior)):
         offender = select(sample.status == Status.OK, offender, sample.offender)
+    declared = zip(problem.prior.supports, jax.tree.leaves(problem.anchor), strict=True)
     is_ok = status == Status.OK
     return Inference(
         particles=jax.vmap(lambda free: problem.prior.constrain(free)[0])(particles),
@@ -70,4 +71,5 @@ def sum_up(
         num_effective_draws=1 / (1 / sums.num_effective + 1 / len(loglikelihoods)),
         nan_share=last.nan_share,
         offender=offender,
+        traits=Traits(tuple(s for s, leaf in declared if leaf.size), setup.lacks_gradient),
     )

@@ -1,5 +1,6 @@
 """`map_problems`: one model for many data sets, a chunk at a time."""
 
+import inspect
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -18,7 +19,7 @@ from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, static
 from probjax_ais.core.status import Status
-from probjax_ais.inference.api import infer
+from probjax_ais.inference.api import check_budget, infer
 from probjax_ais.inference.result import Inference
 from probjax_ais.moves.density import LogDensity
 from probjax_ais.population import exchange
@@ -26,6 +27,7 @@ from probjax_ais.population.particles import count, take
 
 # These set shapes, so they stay in the program.
 _COUNTS = "num_draws", "num_particles", "batch_size"
+_UNCHECKED = "chunk_size", "place", "counts", "batch_size"
 
 
 class _Harvest(NamedTuple):
@@ -133,6 +135,11 @@ def map_problems(
         An `Inference` whose leaves have a leading axis of m, with no plan.
     """
     check_key(key)
+    given = inspect.signature(infer).bind_partial(**options)
+    given.apply_defaults()
+    check_budget(
+        *map(given.arguments.get, ("tolerance", "max_evaluations", "num_particles", "plan"))
+    )
     chunk_size = min(check_count("chunk_size", chunk_size), count(datasets, "datasets"))
     chunk_size *= getattr(mesh, "size", 1)
     place = placement.choose(mesh, chunk_size)
@@ -141,7 +148,7 @@ def map_problems(
         logprior=pack_function("logprior", logprior),
         loglikelihood=pack_function("loglikelihood", loglikelihood),
         sample_prior=pack_function("sample_prior", sample_prior),
-        datasets=jax.tree.map(jnp.asarray, datasets),
+        datasets=placement.replicate(jax.tree.map(jnp.asarray, datasets)),
         counts=tuple((name, options.pop(name)) for name in _COUNTS if name in options),
         options=pack(options),
         place=place,
@@ -149,7 +156,8 @@ def map_problems(
     )
     store = None
     if checkpoint is not None:
-        settings = {name: x for name, x in fields_of(batch).items() if name != "chunk_size"}
+        settings = {name: x for name, x in fields_of(batch).items() if name not in _UNCHECKED}
+        settings |= {name: x for name, x in batch.counts if name not in _UNCHECKED}
         probe = partial(_call, _Batch.probe, batch)
         store = Checkpoints(checkpoint, "map_problems", checkpoint_seconds, settings, probe)
     style = Style("data sets", count(datasets)) if progress else None

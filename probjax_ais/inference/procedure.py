@@ -228,7 +228,7 @@ def _at(progress: Progress, frozen: Round | None) -> Progress:
 
 
 def _check_plan(plan: Plan, first: Progress, problem: Problem) -> None:
-    ours, theirs = jax.eval_shape(lambda: (first.route, plan.posterior.route))
+    ours, theirs = jax.tree.map(lambda x: (x.shape, x.dtype), (first.route, plan.posterior.route))
     has_own = plan.reference_mass is not None
     if ours != theirs or has_own != (problem.own is not None):
         raise ValueError(

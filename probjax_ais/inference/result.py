@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import BLAMES_A_PARTICLE, InferenceError, Status
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.plan import Plan
+from probjax_ais.inference.supports import Support
 from probjax_ais.inference.tables import format_table, with_error
 
 _ORIGINS = {
@@ -18,6 +20,13 @@ _ORIGINS = {
     Origin.FITTED: "a fitted reference",
     Origin.OWN: "your reference",
 }
+
+
+class Traits(NamedTuple):
+    """The declared support of each leaf that has entries, and whether the gradient is unusable."""
+
+    supports: tuple[Support | None, ...]
+    lacks_gradient: jax.Array
 
 
 @pytree_dataclass
@@ -38,6 +47,7 @@ class Inference:
         num_effective_draws: How many independent draws the particles are worth.
         nan_share: The share of the prior's draws that `on_nan="reject"` gave zero weight.
         offender: After a failure that one particle caused, that particle.
+        traits: Internal: what `update` needs to know of the model.
     """
 
     particles: PyTree
@@ -51,6 +61,7 @@ class Inference:
     num_effective_draws: jax.Array
     nan_share: jax.Array
     offender: PyTree
+    traits: Traits
 
     def summary(self, max_rows: int = 40) -> str:
         """Return the evidence, how it was found, and a table of up to `max_rows` parameters."""
@@ -67,7 +78,7 @@ class Inference:
             f"{len(self.loglikelihoods):,} draws, worth {self.num_effective_draws:,.0f}",
             f"{_method(plan)}{self.num_evaluations:,.0f} evaluations in all",
         ]
-        if plan is not None and plan.lacks_gradient:
+        if self.traits.lacks_gradient:
             lines.append("The model has no usable gradient, so any moves were pcn")
         if self.nan_share:
             lines.append(f"NaN counted as zero likelihood on {self.nan_share:.2%} of the prior")

@@ -8,15 +8,17 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 from probjax_ais.adaptation.metric import particle_adaptor
+from probjax_ais.core import placement
 from probjax_ais.core.checks import check_count, check_key, is_traced
 from probjax_ais.core.contract import Adaptor
-from probjax_ais.core.packing import pack_function
-from probjax_ais.core.pytrees import PyTree, fields_of
+from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
 from probjax_ais.core.run import run
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.inference.memory import safe_batch_size
 from probjax_ais.inference.prior_checks import has_reverse_mode
 from probjax_ais.inference.result import Inference, raise_failure
+from probjax_ais.inference.supports import Support
 from probjax_ais.moves.batch import Rows
 from probjax_ais.moves.crank_nicolson import pcn
 from probjax_ais.moves.density import LogDensity, scalar
@@ -41,6 +43,23 @@ class _Lineage(NamedTuple):
     has_mixed: jax.Array
 
 
+@pytree_dataclass
+class _Declared:
+    """A log prior, cut to the supports that `infer` was given."""
+
+    logprior: Packed
+    supports: tuple[Support | None, ...]
+
+    def __call__(self, position: PyTree) -> jax.Array:
+        value = scalar("logprior", self.logprior)(position)
+        leaves = (leaf for leaf in jax.tree.leaves(position) if leaf.size)
+        for support, leaf in zip(self.supports, leaves, strict=True):
+            if support is not None:
+                is_inside = jnp.all((leaf >= support.low) & (leaf <= support.high))
+                value = jnp.where(is_inside, value, -jnp.inf)
+        return value
+
+
 def update(
     key: jax.Array,
     result: Inference,
@@ -55,8 +74,9 @@ def update(
 ) -> Inference:
     """Return the posterior and evidence under a new likelihood, by SMC from the old posterior.
 
-    Data may be appended, revised or dropped. The error bar grows with each update, and a mode
-    that the old draws lack stays lacking. Works under `jit` and `vmap`.
+    Data may be appended, revised or dropped. The error bar grows with each update. It cannot see
+    a mode that the old data ruled out: if the new data may revive one, call `infer`. Works under
+    `jit` and `vmap`.
 
     Args:
         key: A random key.
@@ -77,15 +97,13 @@ def update(
         raise TypeError(f"result must be one result of infer or update, but got {result!r}.")
     if not is_traced(result.status) and int(result.status) != Status.OK:
         raise ValueError(f"A result that has failed cannot be updated: {result!r}.")
-    prior = pack_function("logprior", logprior)
+    prior = pack(_Declared(pack_function("logprior", logprior), result.traits.supports))
     old = PosteriorPath(prior, pack_function("old_loglikelihood", old_loglikelihood))
     new = PosteriorPath(prior, pack_function("new_loglikelihood", new_loglikelihood))
-    lacks_gradient = (
-        result.plan is not None and not is_traced(result) and result.plan.lacks_gradient
-    )
+    lacks_gradient = not is_traced(result.traits.lacks_gradient) and result.traits.lacks_gradient
     carried = _carry(
         key,
-        result.without_plan(),
+        placement.replicate(result.without_plan()),
         old,
         new,
         None if move is None else as_population_move(move),
@@ -102,6 +120,12 @@ def _logposterior(path: PosteriorPath, anchor: PyTree, position: PyTree) -> jax.
     return path.at(jnp.ones(()), anchor)(position)
 
 
+def _old_logposterior(path: PosteriorPath, anchor: PyTree, position: PyTree) -> jax.Array:
+    """The old result has no mass where this was NaN, and the check on the support must know."""
+    value = _logposterior(path, anchor, position)
+    return jnp.where(jnp.isnan(value), -jnp.inf, value)
+
+
 @partial(jax.jit, static_argnums=(5, 6, 7))
 def _carry(
     key: jax.Array,
@@ -115,7 +139,9 @@ def _carry(
 ) -> Inference:
     count, anchor = len(result.loglikelihoods), population.take(result.particles, 0)
     size = num_copies * count
-    path = geometric_path(Partial(_logposterior, old, anchor), Partial(_logposterior, new, anchor))
+    path = geometric_path(
+        Partial(_old_logposterior, old, anchor), Partial(_logposterior, new, anchor)
+    )
     halfway = partial(path, temperature=0.5)
     if move is None:
         dense = _PARTICLES_PER_DENSE_COORDINATE * population.num_coordinates(anchor) <= count
@@ -171,7 +197,8 @@ def _carry(
         plan=None,
         num_evaluations=result.num_evaluations + 2 * size * (1 + cost) + count,
         num_effective_draws=num_effective,
-        nan_share=result.nan_share,
+        nan_share=result.nan_share + (1 - result.nan_share) * ran.state.nan_share,
+        traits=result.traits,
         offender=ran.state.ledger.offender,
     )
 

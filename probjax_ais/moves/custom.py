@@ -83,6 +83,10 @@ class CustomChain:
         params = replace_params(self.move.params, **overrides)
         return jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), params)
 
+    def probe(self, state: PositionState, params: PyTree) -> jax.Array:
+        """Return the log density at the position."""
+        return jnp.sum(self.target(state.position))
+
     def step(
         self, key: jax.Array, state: PositionState, params: PyTree
     ) -> tuple[PositionState, PyTree]:

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais.core import placement
 from probjax_ais.core.checks import check_count
 from probjax_ais.population import exchange, weights
 
@@ -24,7 +25,7 @@ def _scheme(draw: Scheme) -> Callable[[jax.Array, ArrayLike, int], jax.Array]:
 
     @functools.wraps(draw)
     def checked(key: jax.Array, log_weights: ArrayLike, num_samples: int) -> jax.Array:
-        array = jnp.asarray(log_weights)
+        array = placement.replicate(jnp.asarray(log_weights))
         if array.ndim != 1 or array.size == 0:
             raise ValueError(f"log_weights must have shape (n,), but got {array.shape}.")
         array = array.astype(jnp.result_type(array, jnp.float32))
