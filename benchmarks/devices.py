@@ -81,12 +81,23 @@ def speed() -> None:
             print(f"| smc, {name} | {size} | {ratio(*runs, budget=2)} |", flush=True)
 
 
+def whole_runs() -> None:
+    """Print the errors of `infer` in log Z, with each batch shared by 1, 2 and 8 devices."""
+    model = suite.neal_mixture()
+    functions = model.logprior, model.loglikelihood, model.sample_one
+    for count in (1, 2, 8):
+        result = pa.infer(jax.random.key(0), *functions, mesh=mesh_of(count))
+        error = float(result.log_evidence) - model.log_evidence
+        print(f"{count} devices: {error:+.4f} +- {result.log_evidence_stderr:.4f}", flush=True)
+
+
 def main() -> None:
+    studies = {"memory": memory, "speed": speed, "infer": whole_runs}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=("memory", "speed"))
+    parser.add_argument("study", choices=studies)
     study = parser.parse_args().study
-    jax.config.update("jax_num_cpu_devices", 8 if study == "memory" else 2)
-    (memory if study == "memory" else speed)()
+    jax.config.update("jax_num_cpu_devices", 2 if study == "speed" else 8)
+    studies[study]()
 
 
 if __name__ == "__main__":

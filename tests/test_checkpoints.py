@@ -21,7 +21,8 @@ import probjax_ais as pa
 from probjax_ais.core import identity
 from tests.helpers import G_LOG_Z, KEY, assert_identical, interrupted, normal_prior
 
-pytestmark = pytest.mark.xdist_group("checkpoints")
+# Orbax abandons its other reads and writes when one fails.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 STORED = Path(__file__).parent / "stored" / "format_1"
 PARTICLES = {
     "x": np.random.default_rng(0).normal(size=512).astype("f4"),
@@ -106,8 +107,6 @@ class TestOneProgram:
             run(checkpoint=stored, **changes)
         assert contents(stored) == before
 
-    # Orbax abandons its other reads when one fails.
-    @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
     def test_damage_to_any_file_is_refused_or_harmless(self, stored, tmp_path):
         expected, num_refused = run(checkpoint=shutil.copytree(stored, tmp_path / "sound")), 0
         for index, (path, data) in enumerate(sorted(contents(stored).items())):

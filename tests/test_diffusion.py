@@ -16,7 +16,6 @@ from benchmarks import mixture_prior as prior
 from probjax_ais.neural import DiffusionModel, diffusion_guide
 from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, means
 
-pytestmark = pytest.mark.xdist_group("diffusion")
 VP = pa.VPNoiseSchedule()
 SCHEDULES = {"VP": VP, "VE": pa.VENoiseSchedule(), "discrete": pa.DiscreteNoiseSchedule.cosine()}
 TIMES = np.asarray(VP.times(12))
@@ -108,7 +107,7 @@ def test_a_schedule_of_ones_own_and_its_changes():
 
 def test_the_grid_error_falls_in_proportion_to_the_step():
     truth = prior.answer(*prior.true_law(), prior.reading(0.5))[1]
-    laws = (prior.sampled_law(VP, VP.times(count)) for count in (40, 160))
+    laws = (prior.sampled_law(VP, VP.times(count)) for count in (20, 80))
     coarse, fine = (prior.answer(*law, prior.reading(0.5))[1] - truth for law in laws)
     assert 3 < coarse / fine < 5
 

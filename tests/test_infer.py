@@ -19,7 +19,6 @@ from scipy import integrate, special, stats
 import probjax_ais as pa
 from tests.helpers import G_LOG_Z, KEY, assert_estimates, normal_prior, observe_two
 
-pytestmark = pytest.mark.xdist_group("infer")
 SCALES = np.array([1e-6, 1.0, 1e4], np.float32)
 
 

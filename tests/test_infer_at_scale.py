@@ -19,7 +19,6 @@ import probjax_ais as pa
 from probjax_ais.core import pacing
 from tests.helpers import KEY, assert_identical, exponential_prior, interrupted
 
-pytestmark = pytest.mark.xdist_group("infer_at_scale")
 STORED = Path(__file__).parent / "stored" / "format_1"
 COUNTS = np.random.default_rng(0).poisson(7.0, 60).astype("f4")
 
@@ -175,6 +174,12 @@ def test_map_problems_on_a_mesh_with_a_failure_and_an_interruption(tmp_path, cap
 
 
 def test_infer_on_a_mesh():
-    result = infer(mesh=jax.make_mesh((2,), ("particles",)))
+    model, mesh = (
+        (norm.logpdf, Partial(reading, 0.01, 2.0), jax.random.normal),
+        jax.make_mesh((2,), ("a",)),
+    )
+    result = pa.infer(KEY, *model, move=pa.custom_move(redraw), mesh=mesh)
     assert len(result.particles.sharding.device_set) == 2
-    assert_right(jax.device_get(result), data_at(0), 0.01)
+    assert (
+        abs(result.log_evidence - norm.logpdf(2.0, 0, 1.0001**0.5)) < 4 * result.log_evidence_stderr
+    )

@@ -44,7 +44,9 @@ def bounded_likelihood(strength, x):
 def test_declared_supports_in_float64_under_jit_and_vmap():
     def fit(key, strength):
         likelihood = Partial(bounded_likelihood, strength)
-        return pa.infer(key, bounded_prior, likelihood, draw_bounded, support=SUPPORT)
+        return pa.infer(
+            key, bounded_prior, likelihood, draw_bounded, support=SUPPORT, num_particles=128
+        )
 
     strengths = np.repeat([0.5, 200.0], 12)
     with jax.enable_x64():

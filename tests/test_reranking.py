@@ -10,7 +10,6 @@ from scipy import special
 import probjax_ais as pa
 from tests.helpers import KEY, assert_estimates
 
-pytestmark = pytest.mark.xdist_group("reranking")
 SIZE, LOG_2 = 8, np.log(2)
 STATES = (np.arange(2**SIZE)[:, None] >> np.arange(SIZE)) & 1
 RUGGED = np.random.default_rng(0).normal(size=(3, 2**SIZE))

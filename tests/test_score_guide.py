@@ -14,7 +14,6 @@ from probjax_ais.diffusion.inner import Belief
 from probjax_ais.diffusion.mixture import Mixture
 from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, means
 
-pytestmark = pytest.mark.xdist_group("score_guide")
 VP = pa.VPNoiseSchedule()
 
 
