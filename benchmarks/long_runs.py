@@ -26,7 +26,7 @@ from benchmarks.timing import seconds
 
 
 def long_run(scale: float, **options: Any) -> pa.Result:
-    key, num_steps = jax.random.key(0), int(1000 * scale)
+    key, num_steps = jax.random.key(0), int(5300 * scale)
     kernel = pa.smc(normal, shifted, move=pa.hmc(4), num_mcmc_steps=2)
     state = kernel.init(key, jax.random.normal(key, (65_536, 8)))
     options |= {"args": (np.linspace(0, 1, num_steps),), "adaptor": kernel.default_adaptation()}
@@ -38,7 +38,7 @@ def long_run(scale: float, **options: Any) -> pa.Result:
 def long_infer(scale: float, **options: Any) -> pa.Inference:
     model = suite.many_well()
     functions = model.logprior, model.loglikelihood, model.sample_one
-    options |= {"tolerance": 6e-4 / scale**0.5, "max_evaluations": 1e10}
+    options |= {"tolerance": 3e-4 / scale**0.5, "max_evaluations": 1e10}
     return pa.infer(jax.random.key(0), *functions, **options)
 
 

@@ -138,7 +138,7 @@ def map_problems(
     given = inspect.signature(infer).bind_partial(**options)
     given.apply_defaults()
     check_budget(
-        *map(given.arguments.get, ("tolerance", "max_evaluations", "num_particles", "plan"))
+        *map(given.arguments.__getitem__, ("tolerance", "max_evaluations", "num_particles", "plan"))
     )
     chunk_size = min(check_count("chunk_size", chunk_size), count(datasets, "datasets"))
     chunk_size *= getattr(mesh, "size", 1)
