@@ -24,6 +24,8 @@ from benchmarks import suite
 from benchmarks.devices import normal, shifted
 from benchmarks.timing import seconds
 
+MANY_WELL = suite.many_well()  # Built once, or every call would compile.
+
 
 def long_run(scale: float, **options: Any) -> pa.Result:
     key, num_steps = jax.random.key(0), int(5300 * scale)
@@ -36,9 +38,8 @@ def long_run(scale: float, **options: Any) -> pa.Result:
 
 
 def long_infer(scale: float, **options: Any) -> pa.Inference:
-    model = suite.many_well()
-    functions = model.logprior, model.loglikelihood, model.sample_one
-    options |= {"tolerance": 3e-4 / scale**0.5, "max_evaluations": 1e10}
+    functions = MANY_WELL.logprior, MANY_WELL.loglikelihood, MANY_WELL.sample_one
+    options |= {"tolerance": 8e-5 / scale**0.5, "max_evaluations": 1e10}
     return pa.infer(jax.random.key(0), *functions, **options)
 
 
