@@ -127,6 +127,27 @@ def test_dropping_a_constraint_is_a_failure_and_no_wrong_answer():
         change(narrowed, 6.0, 100 * edge)
 
 
+def mirrored(weight, x):
+    """Modes at -2 and 2, of which a datum of this weight rules out the first."""
+    return norm.logpdf(4.0, x**2, 0.2) + weight * jnp.where(x > 0, 0, -50.0)
+
+
+def test_a_revived_mode_is_a_failure_and_no_wrong_answer():
+    stored, rng = pa.load(STORED / "result"), np.random.default_rng(0)
+    draws = np.sqrt(rng.normal(4, 0.2, 1000)).astype("f4")
+    traits = stored.traits._replace(prior_draws=rng.normal(size=256).astype("f4"))
+    old = dataclasses.replace(
+        stored, particles=draws, loglikelihoods=mirrored(1.0, draws), traits=traits
+    )
+    change = lambda weight: pa.update(
+        KEY, old, norm.logpdf, Partial(mirrored, 1.0), Partial(mirrored, weight), throw=False
+    )
+    assert change(0.5).status == pa.Status.OK
+    for weight in (0.03, 0.0, -1.0):  # The revived mode holds 18%, half, and all.
+        revived = change(weight)
+        assert revived.status == pa.Status.NEW_MODE and np.isnan(revived.log_evidence)
+
+
 def test_declared_supports_outlast_an_update():
     result = pa.load(STORED / "result")
     low, high = float(result.particles.min()), float(result.particles.max())

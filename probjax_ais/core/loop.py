@@ -12,7 +12,7 @@ from probjax_ais.core.pacing import Report
 from probjax_ais.core.packing import Packed
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, select, static
 from probjax_ais.core.result import Result
-from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.core.status import Status, first_failure, if_estimate, or_else
 from probjax_ais.core.store import is_key
 
 # The fields of a state or its info that a progress bar shows.
@@ -100,11 +100,10 @@ class Loop:
         done = _optional(kernel, "is_done", state)
         unfinished = False if done is None else jnp.logical_not(done)
         status = or_else(_status(kernel, state), first_failure({Status.STEP_CAP: unfinished}))
-        is_estimate = (status == Status.OK) | (status == Status.ZERO_WEIGHTS)
 
         def estimate(name: str) -> jax.Array | None:
             value = getattr(state, name, None)
-            return None if value is None else jnp.where(is_estimate, value, jnp.nan)
+            return None if value is None else if_estimate(status, value)
 
         return Result(
             state=state,

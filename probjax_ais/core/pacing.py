@@ -38,13 +38,11 @@ def pace(
 ) -> PyTree:
     """Call `advance(job, carry, allowance)` to the end, from `carry` or the one in `store`."""
     stretch = partial(advance, job)
-    if style is None and store is None:
-        return stretch(carry, np.float32(np.inf))[0]
     if store is not None:
         refuse_trace((job, carry))
         carry = store.resume(carry)
-    elif is_traced((job, carry)):
-        return _pace_traced(stretch, carry, style)
+    elif style is None or is_traced((job, carry)):
+        return _without_host(stretch, carry, style)
     is_collective = store is not None or not all(
         leaf.is_fully_addressable for leaf in jax.tree.leaves(carry)
     )
@@ -56,7 +54,9 @@ def pace(
             if is_traced(report):  # Only the model's closure holds what is traced.
                 if store is not None:
                     refuse_trace(report)
-                return _pace_traced(stretch, carry, None if style is None or style.delay else style)
+                return _without_host(
+                    stretch, carry, None if style is None or style.delay else style
+                )
             reached, is_open, readings = jax.device_get(report)
             growth = min(_SECONDS_PER_STRETCH / (time.perf_counter() - started), _MAX_GROWTH)
             work = 1 if position is None else max(float(reached) - position, 1)
@@ -78,9 +78,10 @@ def _agree(allowance: float, is_due: bool) -> tuple[float, bool]:
     return float(choices[0]), bool(choices[1])
 
 
-def _pace_traced(
+def _without_host(
     advance: Callable[..., tuple[PyTree, Report]], carry: PyTree, style: Style | None
 ) -> PyTree:
+    """Finish the job with no return to Python between stretches."""
     if style is None:
         return advance(carry, np.float32(np.inf))[0]
 

@@ -116,10 +116,11 @@ def call_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
 
 def jit_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
     """`call_at` from anywhere. It compiles a sharded call, so `fn` should outlive it."""
-    return fn(*args) if placement is None else _compiled_call(placement, fn, *args)
+    return fn(*args) if placement is None else compile_at(placement, fn, *args)
 
 
-_compiled_call = jax.jit(call_at, static_argnums=1, keep_unused=True)
+# `call_at`, compiled. Unused arguments still say which devices to use.
+compile_at = jax.jit(call_at, static_argnums=1, keep_unused=True)
 
 
 def call_model(fn: Callable[..., T], *args: Any) -> T:

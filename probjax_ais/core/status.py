@@ -40,6 +40,7 @@ class Status(enum.IntEnum):
     INVALID_PREDICTION = 18
     TOO_MANY_MODES = 19
     OTHER_LIKELIHOOD = 20
+    NEW_MODE = 21
 
     @property
     def message(self) -> str:
@@ -136,6 +137,10 @@ _MESSAGES = {
         "old_loglikelihood does not give the result's log-likelihoods at its draws. Pass the "
         "likelihood, with its data, that the result was last fitted to."
     ),
+    Status.NEW_MODE: (
+        "Under the new likelihood, runs from the prior reach a mode that the old draws lack, so "
+        "update cannot weigh it. Call infer with the new likelihood."
+    ),
 }
 BLAMES_A_PARTICLE = (
     Status.INVALID_DENSITY,
@@ -156,6 +161,12 @@ def first_failure(failures: Mapping[Status, ArrayLike]) -> jax.Array:
 def or_else(status: ArrayLike, other: ArrayLike) -> jax.Array:
     """Return `status` if it is a failure, and otherwise `other`."""
     return jnp.where(jnp.equal(status, Status.OK), other, status).astype(jnp.int32)
+
+
+def if_estimate(status: ArrayLike, value: ArrayLike) -> jax.Array:
+    """Return `value` if the run gave an estimate, which may be Z = 0; and otherwise NaN."""
+    is_estimate = jnp.equal(status, Status.OK) | jnp.equal(status, Status.ZERO_WEIGHTS)
+    return jnp.where(is_estimate, value, jnp.nan)
 
 
 class InferenceError(RuntimeError):

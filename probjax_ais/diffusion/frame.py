@@ -1,6 +1,5 @@
 """Sheared coordinates, in which a correlated target suits a mixture with diagonal covariances."""
 
-from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -8,11 +7,11 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from probjax_ais.diffusion.mixture import Mixture
+from probjax_ais.population.moments import product
 
 # Beyond this, a shear would cost far more than the mixture, and the draws could not fix it.
 _MAX_COORDINATES = 256
 _CAUTION = 1.5
-_product = partial(jnp.matmul, precision="highest")
 
 
 class Frame(NamedTuple):
@@ -34,7 +33,7 @@ class Frame(NamedTuple):
 
     def to_outer(self, inner: jax.Array) -> jax.Array:
         """Return points in the target's own coordinates."""
-        return self.origin + (inner if self.shear is None else _product(self.shear, inner))
+        return self.origin + (inner if self.shear is None else product(self.shear, inner))
 
     def to_inner(self, outer: jax.Array) -> jax.Array:
         """Undo `to_outer`."""
@@ -56,7 +55,7 @@ def straighten(
         return frame, mixture
 
     size, identity = len(draws), jnp.eye(len(draws), dtype=draws.dtype)
-    covariance = _product(shares * draws, draws.T)
+    covariance = product(shares * draws, draws.T)
     deviations = jnp.sqrt(jnp.diag(covariance))
     links = covariance / jnp.outer(deviations, deviations) - identity
     by_chance = size * (size - 1) * jnp.sum(shares**2)
@@ -68,4 +67,4 @@ def straighten(
     change = jnp.tril(units[:, None] * root / (units * jnp.diag(root)), -1) + identity
     means = solve_triangular(change, mixture.means, lower=True)
     mixture = mixture._replace(means=means, scales=mixture.scales * jnp.diag(root)[:, None])
-    return frame._replace(shear=_product(frame.shear, change)), mixture
+    return frame._replace(shear=product(frame.shear, change)), mixture

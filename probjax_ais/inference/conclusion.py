@@ -4,13 +4,15 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import select
-from probjax_ais.core.status import Status, or_else
+from probjax_ais.core.status import Status, if_estimate, or_else
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.masses import Mass
 from probjax_ais.inference.plan import Plan, Round
 from probjax_ais.inference.progress import Goal, Progress
 from probjax_ais.inference.result import Inference, Traits
 from probjax_ais.inference.setup import Setup
+
+_MAX_SCOUTS = 256
 
 
 def given_masses(goal: Goal, prior: Mass | None, own: Mass | None) -> Goal:
@@ -52,12 +54,16 @@ def sum_up(
     for sample in filter(None, (setup.own, setup.prior)):
         offender = select(sample.status == Status.OK, offender, sample.offender)
     declared = zip(problem.prior.supports, jax.tree.leaves(problem.anchor), strict=True)
-    is_ok = status == Status.OK
+    supports = tuple(support for support, leaf in declared if leaf.size)
+    constrain = jax.vmap(lambda free: problem.prior.constrain(free)[0])
+    scouts = jax.tree.map(lambda x: x[: min(_MAX_SCOUTS, len(loglikelihoods))], setup.prior.draws)
     return Inference(
-        particles=jax.vmap(lambda free: problem.prior.constrain(free)[0])(particles),
+        particles=constrain(particles),
         loglikelihoods=loglikelihoods,
-        log_evidence=jnp.where(is_ok | (status == Status.ZERO_WEIGHTS), log_evidence, jnp.nan),
-        log_evidence_stderr=jnp.where(is_ok, jnp.sqrt(variance + rounding**2), jnp.nan),
+        log_evidence=if_estimate(status, log_evidence),
+        log_evidence_stderr=jnp.where(
+            status == Status.OK, jnp.sqrt(variance + rounding**2), jnp.nan
+        ),
         unchecked_log_evidence=log_evidence,
         status=status,
         plan=Plan(
@@ -71,5 +77,5 @@ def sum_up(
         num_effective_draws=1 / (1 / sums.num_effective + 1 / len(loglikelihoods)),
         nan_share=last.nan_share,
         offender=offender,
-        traits=Traits(tuple(s for s, leaf in declared if leaf.size), setup.lacks_gradient),
+        traits=Traits(supports, setup.lacks_gradient, constrain(scouts)),
     )

@@ -91,11 +91,6 @@ class _Batch:
         return jax.lax.map(densities, jnp.arange(7) * harvest.num_done // 7)
 
 
-@partial(jax.jit, static_argnums=0, keep_unused=True)  # The key says which devices to use.
-def _call(method: Callable[..., Any], batch: _Batch, *args: Any) -> Any:
-    return placement.call_at(batch.place, method, batch, *args)
-
-
 @partial(jax.jit, donate_argnums=1)
 def _advance(batch: _Batch, harvest: _Harvest, allowance: jax.Array) -> tuple[_Harvest, Report]:
     return placement.call_at(batch.place, _Batch.advance, batch, harvest, allowance)
@@ -158,7 +153,8 @@ def map_problems(
     if checkpoint is not None:
         settings = {name: x for name, x in fields_of(batch).items() if name not in _UNCHECKED}
         settings |= {name: x for name, x in batch.counts if name not in _UNCHECKED}
-        probe = partial(_call, _Batch.probe, batch)
+        probe = partial(placement.compile_at, place, _Batch.probe, batch)
         store = Checkpoints(checkpoint, "map_problems", checkpoint_seconds, settings, probe)
     style = Style("data sets", count(datasets)) if progress else None
-    return pace(_advance, batch, _call(_Batch.start, batch), style, store).results
+    empty = placement.compile_at(place, _Batch.start, batch)
+    return pace(_advance, batch, empty, style, store).results

@@ -23,10 +23,17 @@ _ORIGINS = {
 
 
 class Traits(NamedTuple):
-    """The declared support of each leaf that has entries, and whether the gradient is unusable."""
+    """What `update` needs to know of the model.
+
+    Attributes:
+        supports: The declaration for each leaf that has entries.
+        lacks_gradient: Whether the gradient is unusable.
+        prior_draws: Where the runs start that look for a revived mode.
+    """
 
     supports: tuple[Support | None, ...]
     lacks_gradient: jax.Array
+    prior_draws: PyTree
 
 
 @pytree_dataclass

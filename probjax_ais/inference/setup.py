@@ -87,7 +87,7 @@ def set_up(key: jax.Array, request: Request) -> Setup:
     path = PosteriorPath(pack(prior), pack(likelihood))
 
     def logposterior(free: PyTree) -> jax.Array:
-        return path.at(jnp.ones(()), free)(free)
+        return path.logposterior(free, free)
 
     batch_size = request.batch_size or safe_batch_size(
         logposterior, prior.strip(particle), request.num_particles

@@ -27,11 +27,14 @@ class Support:
         value, log_slope = _squeeze(free, low, high)
         return (jnp.exp(value), log_slope + value) if self.kind == "log" else (value, log_slope)
 
+    def contains(self, value: jax.Array) -> jax.Array:
+        """Which values lie within the bounds, or on one."""
+        low, high = (jnp.asarray(end, value.dtype) for end in (self.low, self.high))
+        return (low <= value) & (value <= high)
+
     def release(self, value: jax.Array) -> jax.Array:
         """Invert `constrain`. A value on an edge goes just inside, and one outside to NaN."""
-        inside = (jnp.asarray(self.low, value.dtype) <= value) & (
-            value <= jnp.asarray(self.high, value.dtype)
-        )
+        inside = self.contains(value)
         if self.kind != "periodic":
             value = _stretch(
                 jnp.log(value) if self.kind == "log" else value, *self._ends(value.dtype)

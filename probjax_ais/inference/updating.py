@@ -14,10 +14,11 @@ from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
 from probjax_ais.core.run import run
-from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.core.status import Status, first_failure, if_estimate, or_else
 from probjax_ais.inference.memory import safe_batch_size
 from probjax_ais.inference.prior_checks import has_reverse_mode
 from probjax_ais.inference.result import Inference, raise_failure
+from probjax_ais.inference.revival import has_missed_mass
 from probjax_ais.inference.supports import Support
 from probjax_ais.moves.batch import Rows
 from probjax_ais.moves.crank_nicolson import pcn
@@ -26,12 +27,14 @@ from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.hamiltonian import hmc
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
+from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.paths import geometric_path
 from probjax_ais.tempering.posterior import PosteriorPath
 from probjax_ais.tempering.samplers import smc
-from probjax_ais.tempering.state import SamplerInfo
+from probjax_ais.tempering.state import SamplerInfo, SamplerState
 
 _TARGET_ESS, _TARGET_CORRELATION, _MAX_MOVES, _MAX_STEPS = 0.9, 0.1, 100, 2000
+_SCOUT_ESS, _SCOUT_CORRELATION, _MAX_SCOUT_MOVES = 0.7, 0.6, 20
 _PARTICLES_PER_DENSE_COORDINATE = 20
 _NUM_PROBES = 16
 
@@ -55,8 +58,7 @@ class _Declared:
         leaves = (leaf for leaf in jax.tree.leaves(position) if leaf.size)
         for support, leaf in zip(self.supports, leaves, strict=True):
             if support is not None:
-                is_inside = jnp.all((leaf >= support.low) & (leaf <= support.high))
-                value = jnp.where(is_inside, value, -jnp.inf)
+                value = jnp.where(jnp.all(support.contains(leaf)), value, -jnp.inf)
         return value
 
 
@@ -74,9 +76,9 @@ def update(
 ) -> Inference:
     """Return the posterior and evidence under a new likelihood, by SMC from the old posterior.
 
-    Data may be appended, revised or dropped. The error bar grows with each update. It cannot see
-    a mode that the old data ruled out: if the new data may revive one, call `infer`. Works under
-    `jit` and `vmap`.
+    Data may be appended, revised or dropped. The error bar grows with each update. If a small run
+    from the prior finds a mode that the old data had ruled out, the status is `NEW_MODE`. Works
+    under `jit` and `vmap`.
 
     Args:
         key: A random key.
@@ -116,13 +118,9 @@ def update(
     return carried
 
 
-def _logposterior(path: PosteriorPath, anchor: PyTree, position: PyTree) -> jax.Array:
-    return path.at(jnp.ones(()), anchor)(position)
-
-
 def _old_logposterior(path: PosteriorPath, anchor: PyTree, position: PyTree) -> jax.Array:
     """The old result has no mass where this was NaN, and the check on the support must know."""
-    value = _logposterior(path, anchor, position)
+    value = path.logposterior(anchor, position)
     return jnp.where(jnp.isnan(value), -jnp.inf, value)
 
 
@@ -140,7 +138,7 @@ def _carry(
     count, anchor = len(result.loglikelihoods), population.take(result.particles, 0)
     size = num_copies * count
     path = geometric_path(
-        Partial(_old_logposterior, old, anchor), Partial(_logposterior, new, anchor)
+        Partial(_old_logposterior, old, anchor), Partial(PosteriorPath.logposterior, new, anchor)
     )
     halfway = partial(path, temperature=0.5)
     if move is None:
@@ -159,8 +157,8 @@ def _carry(
     )
     founders = jnp.arange(size, dtype=jnp.int32) // num_copies
     state = kernel.init(key, population.take(result.particles, founders))
-    params, tuning = kernel.init_params(state), kernel.default_adaptation()
-    run_key, pick_key = jax.random.split(key)
+    tuning = kernel.default_adaptation()
+    run_key, pick_key, scout_key = jax.random.split(key, 3)
 
     def follow(carry: PyTree, state: PyTree, params: PyTree, info: SamplerInfo) -> PyTree:
         tuning_state, lineage, num_moves = carry
@@ -171,36 +169,82 @@ def _carry(
     def begin(state: PyTree, params: PyTree) -> PyTree:
         return tuning.init(state, params), _Lineage(founders, jnp.array(True)), jnp.zeros((), float)
 
-    if "inverse_mass_matrix" in fields_of(params):
-        _, params = particle_adaptor().update(None, state, params, None)
-    ran = run(run_key, kernel, state, params, _MAX_STEPS, adaptor=Adaptor(begin, follow))
+    ran = run(
+        run_key, kernel, state, _fitted(kernel, state), _MAX_STEPS, adaptor=Adaptor(begin, follow)
+    )
     _, lineage, num_moves = ran.adaptor_state
     stderr, num_effective = _errors(result, lineage)
 
     chosen = jax.random.choice(pick_key, size, (count,), replace=False)
     particles = population.take(ran.state.particles, chosen)
-    likelihood = new.at(jnp.ones(()), anchor).loglikelihood
-    (loglikelihoods,) = (
-        Rows(particles, batch_size).evaluate(scalar("loglikelihood", likelihood)).values
+    log_evidence = result.log_evidence + ran.state.log_evidence
+    scouts, scout_cost = _scout(scout_key, result.traits.prior_draws, new, anchor, move, batch_size)
+    both = jax.tree.map(lambda *x: jnp.concatenate(x), particles, scouts.particles)
+    before, after = (_loglikelihoods(side, both, anchor, batch_size) for side in (old, new))
+    gains = after - jnp.where(jnp.isnan(before), -jnp.inf, before)
+    is_incomplete = has_missed_mass(
+        scouts, gains[count:], particles, gains[:count], log_evidence, num_effective
     )
     status = or_else(or_else(result.status, _check_likelihood(result, old, batch_size)), ran.status)
-    log_evidence = result.log_evidence + ran.state.log_evidence
-    is_estimate = (status == Status.OK) | (status == Status.ZERO_WEIGHTS)
+    status = or_else(status, first_failure({Status.NEW_MODE: is_incomplete}))
     cost = num_moves * kernel.mutation.move.num_evaluations(ran.params, anchor)
     return Inference(
         particles=particles,
-        loglikelihoods=loglikelihoods,
-        log_evidence=jnp.where(is_estimate, log_evidence, jnp.nan),
+        loglikelihoods=after[:count],
+        log_evidence=if_estimate(status, log_evidence),
         log_evidence_stderr=jnp.where(status == Status.OK, stderr, jnp.nan),
         unchecked_log_evidence=log_evidence,
         status=status,
         plan=None,
-        num_evaluations=result.num_evaluations + 2 * size * (1 + cost) + count,
+        num_evaluations=result.num_evaluations
+        + 2 * size * (1 + cost)
+        + scout_cost
+        + 2 * len(gains),
         num_effective_draws=num_effective,
         nan_share=result.nan_share + (1 - result.nan_share) * ran.state.nan_share,
         traits=result.traits,
         offender=ran.state.ledger.offender,
     )
+
+
+def _fitted(kernel: Sampler, state: SamplerState) -> PyTree:
+    """Return params whose metric, if any, is that of the particles."""
+    params = kernel.init_params(state)
+    if "inverse_mass_matrix" not in fields_of(params):
+        return params
+    return particle_adaptor().update(None, state, params, None)[1]
+
+
+def _scout(
+    key: jax.Array,
+    prior_draws: PyTree,
+    path: PosteriorPath,
+    anchor: PyTree,
+    move: Any,
+    batch_size: int | None,
+) -> tuple[SamplerState, jax.Array]:
+    """Return the end of a small run from the prior, and its number of evaluations."""
+    kernel = smc(
+        path=path,
+        move=move,
+        target_ess=_SCOUT_ESS,
+        target_correlation=_SCOUT_CORRELATION,
+        num_mcmc_steps=_MAX_SCOUT_MOVES,
+        batch_size=batch_size,
+        on_nan="reject",
+    )
+    state, tuning = kernel.init(key, prior_draws), kernel.default_adaptation()
+    ran = run(
+        key,
+        kernel,
+        state,
+        kernel.init_params(state),
+        _MAX_STEPS,
+        adaptor=tuning,
+        collect="num_moves",
+    )
+    cost = kernel.mutation.move.num_evaluations(ran.params, anchor)
+    return ran.state, len(state.log_weights) * (1 + cost * jnp.nansum(ran.trace["num_moves"]))
 
 
 def _errors(result: Inference, lineage: _Lineage) -> tuple[jax.Array, jax.Array]:
@@ -220,11 +264,17 @@ def _errors(result: Inference, lineage: _Lineage) -> tuple[jax.Array, jax.Array]
     return stderr, 1 / (1 / count + kept_error)
 
 
+def _loglikelihoods(
+    path: PosteriorPath, particles: PyTree, anchor: PyTree, batch_size: int | None
+) -> jax.Array:
+    likelihood = path.at(jnp.ones(()), anchor).loglikelihood
+    return Rows(particles, batch_size).evaluate(scalar("loglikelihood", likelihood)).values[0]
+
+
 def _check_likelihood(result: Inference, old: PosteriorPath, batch_size: int | None) -> jax.Array:
     probes, stored = jax.tree.map(
         lambda x: x[:_NUM_PROBES], (result.particles, result.loglikelihoods)
     )
-    likelihood = old.at(jnp.ones(()), population.take(probes, 0)).loglikelihood
-    (found,) = Rows(probes, batch_size).evaluate(scalar("loglikelihood", likelihood)).values
+    found = _loglikelihoods(old, probes, population.take(probes, 0), batch_size)
     slack = 0.01 + 64 * jnp.finfo(jnp.float32).eps * jnp.abs(stored)
     return first_failure({Status.OTHER_LIKELIHOOD: ~jnp.all(jnp.abs(found - stored) <= slack)})

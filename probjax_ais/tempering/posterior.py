@@ -29,6 +29,10 @@ class PosteriorPath(Path):
         kind = _DataTarget if temperature.ndim else PowerTarget
         return kind(temperature, self, anchor)
 
+    def logposterior(self, anchor: PyTree, position: PyTree) -> jax.Array:
+        """Return the log density at temperature 1."""
+        return self.at(jnp.ones(()), anchor)(position)
+
     def find_anchor(self, rows: Rows) -> PyTree:
         (logpriors,) = rows.evaluate(scalar("logprior", self.logprior)).values
         return take(rows.particles, jnp.argmax(jnp.isfinite(logpriors)))
