@@ -1,6 +1,7 @@
 """`save` and `load`: results on disk, as arrays and a JSON tree. Loading runs no stored code."""
 
 import dataclasses
+import importlib
 import sys
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -97,7 +98,8 @@ def _decode(node: Any, arrays: dict[str, Any]) -> Any:
             return jax.random.wrap_key_data(_decode(words, arrays), impl=impl)
         case {"class": [module, name], "fields": fields}:
             values = {field: _decode(value, arrays) for field, value in fields.items()}
-            kind: Any = sys.modules.get(module)
+            is_ours = module.startswith(f"{__package__}.")
+            kind: Any = importlib.import_module(module) if is_ours else sys.modules.get(module)
             for part in name.split("."):
                 kind = getattr(kind, "__dict__", {}).get(part)
             return _rebuild(kind, values)

@@ -15,8 +15,8 @@ from probjax_ais.core.result import Result
 from probjax_ais.core.status import Status, first_failure, if_estimate, or_else
 from probjax_ais.core.store import is_key
 
-# The fields of a state or its info that a progress bar shows.
-_READINGS = "temperature", "time", "ess", "acceptance_rate"
+# The fields of a state or its info that progress bars and plots show.
+READINGS = "temperature", "time", "ess", "acceptance_rate"
 
 
 class _Progress(NamedTuple):
@@ -68,7 +68,7 @@ class Loop:
 
         def read(state: PyTree, info: PyTree) -> dict[str, jax.Array]:
             fields = {**fields_of(info), **fields_of(state)}
-            shown = (name for name in _READINGS if isinstance(fields.get(name), jax.Array))
+            shown = (name for name in READINGS if isinstance(fields.get(name), jax.Array))
             return {name: jnp.mean(fields[name], dtype=float) for name in shown}
 
         def take_step(pair: tuple[Carry, Any]) -> tuple[Carry, Any]:

@@ -34,7 +34,7 @@ class Store:
         try:
             import orbax.checkpoint
         except ImportError as error:
-            raise ImportError("Saving needs Orbax: install probjax_ais[checkpoint].") from error
+            raise ImportError("Saving needs Orbax: pip install orbax-checkpoint.") from error
         self._orbax = orbax.checkpoint
         self.directory, self._kind = Path(directory).expanduser().resolve(), kind
         self._checkpointer = self._orbax.Checkpointer(self._orbax.CompositeCheckpointHandler())

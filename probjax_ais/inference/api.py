@@ -19,6 +19,7 @@ from probjax_ais.core.pytrees import PyTree
 from probjax_ais.inference import procedure
 from probjax_ais.inference.model import Reference
 from probjax_ais.inference.plan import Plan
+from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.inference.setup import NUM_GRADIENT_PROBES, Request
 from probjax_ais.moves.density import LogDensity
@@ -68,7 +69,7 @@ def infer(
             they run out first, the error bar is wider, and there is a warning.
         num_draws: How many posterior draws to return.
         support: Declarations from `probjax_ais.support`, structured like a particle. Bounds
-            work without them, but more slowly.
+            work without them, but more slowly. A `prior` of NumPyro distributions brings its own.
         move: Any move, in place of the default: HMC, or `pcn` if there is no usable gradient.
             With one of your own, the runs start from the prior unless it has `any_path=True`.
         reference: A density of your own to anneal from. A fitted one replaces it only if it
@@ -94,6 +95,8 @@ def infer(
     """
     check_key(key)
     size = check_budget(tolerance, max_evaluations, num_particles, plan)
+    if support is None and isinstance(logprior, JointDensity):
+        support = logprior.support
     request = Request(
         logprior=pack_function("logprior", logprior),
         loglikelihood=pack_function("loglikelihood", loglikelihood),

@@ -70,8 +70,11 @@ class Inference:
     offender: PyTree
     traits: Traits
 
-    def summary(self, max_rows: int = 40) -> str:
-        """Return the evidence, how it was found, and a table of up to `max_rows` parameters."""
+    def summary(self, draws: PyTree = None, *, max_rows: int = 40) -> str:
+        """Return the evidence, how it was found, and a table of up to `max_rows` parameters.
+
+        `draws`, with leaves of shape (num_draws, ...), are shown in place of the particles.
+        """
         if np.ndim(self.status):
             raise ValueError(
                 f"This is a batch of results, of shape {np.shape(self.status)}. Take one with "
@@ -89,7 +92,8 @@ class Inference:
             lines.append("The model has no usable gradient, so any moves were pcn")
         if self.nan_share:
             lines.append(f"NaN counted as zero likelihood on {self.nan_share:.2%} of the prior")
-        return "\n".join([*lines, "", _parameter_table(self.particles, max_rows)])
+        table = _parameter_table(self.particles if draws is None else draws, max_rows)
+        return "\n".join([*lines, "", table])
 
     def without_plan(self) -> "Inference":
         """Return the result without its plan, which can be larger than the draws."""

@@ -222,10 +222,11 @@ def _scout(
     anchor: PyTree,
     move: Any,
     batch_size: int | None,
-) -> tuple[SamplerState, jax.Array]:
+) -> tuple[SamplerState, Any]:
     """Return the end of a small run from the prior, and its number of evaluations."""
     kernel = smc(
-        path=path,
+        path.logprior,
+        path.loglikelihood,
         move=move,
         target_ess=_SCOUT_ESS,
         target_correlation=_SCOUT_CORRELATION,

@@ -9,12 +9,22 @@ from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_in
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.core.status import Status, first_failure
+from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.density import Density, LogDensity, PlainDensity
 from probjax_ais.moves.ensemble import PopulationMove, Starts, Task
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import lift, lower
+
+
+def status_at(logdensity: jax.Array) -> jax.Array:
+    """Return the status of a single chain whose position has this log density."""
+    return first_failure(
+        {
+            Status.OUTSIDE_SUPPORT: jnp.isneginf(logdensity),
+            Status.INVALID_DENSITY: ~jnp.isfinite(logdensity),
+        }
+    )
 
 
 class ChainMove(PopulationMove):
@@ -74,13 +84,9 @@ class Chain:
 
     def status(self, state: ChainState) -> jax.Array:
         """Fail unless the position suits the move, and the log density there is finite."""
-        return first_failure(
-            {
-                Status.UNKNOWN_CATEGORY: ~jnp.all(self.move.is_in_range(lift(state.position))),
-                Status.OUTSIDE_SUPPORT: jnp.isneginf(state.logdensity),
-                Status.INVALID_DENSITY: ~jnp.isfinite(state.logdensity),
-            }
-        )
+        is_unknown = ~jnp.all(self.move.is_in_range(lift(state.position)))
+        unknown = first_failure({Status.UNKNOWN_CATEGORY: is_unknown})
+        return or_else(unknown, status_at(state.logdensity))
 
     def probe(self, state: ChainState, params: PyTree) -> jax.Array:
         """Return the log density at the position."""

@@ -1,0 +1,132 @@
+from . import interop, neural, plot, resampling, support, testing
+from .adaptation.acceptance import acceptance_rate_adaptor
+from .adaptation.compose import compose_adaptors
+from .adaptation.metric import particle_adaptor
+from .annealing.bounds import Bounds, bidirectional_bounds
+from .annealing.optimize import OptimizedSchedule, optimize_schedule
+from .annealing.terminal import TerminalEstimate, terminal_chains
+from .core.contract import Adaptor, Kernel
+from .core.result import Result
+from .core.run import run
+from .core.status import InferenceError, Status
+from .core.store import CheckpointError
+from .diagnostics.expectation import expectation
+from .diagnostics.population import population_diagnostics
+from .diagnostics.replicates import summarize_replicates
+from .diagnostics.tails import tail_diagnostics
+from .diffusion.guide import Guide
+from .diffusion.sampler import diffusion_smc
+from .diffusion.schedules import (
+    DiscreteNoiseSchedule,
+    NoiseSchedule,
+    VENoiseSchedule,
+    VPNoiseSchedule,
+)
+from .diffusion.score import score_guide
+from .diffusion.state import DiffusionInfo, DiffusionState
+from .gradients.annealing import Annealing
+from .gradients.evidence import evidence_gradient
+from .gradients.lower_bound import annealed_draws, evidence_lower_bound
+from .gradients.tuning import tune_annealing
+from .inference.api import infer
+from .inference.bridge import Origin
+from .inference.comparison import Comparison, compare
+from .inference.many import map_problems
+from .inference.model import Reference
+from .inference.plan import Plan
+from .inference.priors import Prior, prior
+from .inference.result import Inference
+from .inference.updating import update
+from .moves.blocks import blocks
+from .moves.crank_nicolson import PcnParams, pcn
+from .moves.custom import custom_move
+from .moves.cycle import cycle
+from .moves.hamiltonian import hmc, mala
+from .moves.locally_balanced import locally_balanced
+from .moves.params import MoveParams
+from .moves.random_walk import random_walk
+from .moves.site_by_site import discrete_gibbs, discrete_metropolis
+from .moves.slice import slice_sampler
+from .reranking.api import certified_rerank
+from .reranking.certificate import Reranking
+from .storage import load, save
+from .tempering.paths import Target, geometric_path
+from .tempering.samplers import ais, smc
+from .tempering.state import SamplerInfo, SamplerState
+
+__all__ = [
+    "Adaptor",
+    "Annealing",
+    "Bounds",
+    "CheckpointError",
+    "Comparison",
+    "DiffusionInfo",
+    "DiffusionState",
+    "DiscreteNoiseSchedule",
+    "Guide",
+    "Inference",
+    "InferenceError",
+    "Kernel",
+    "MoveParams",
+    "NoiseSchedule",
+    "OptimizedSchedule",
+    "Origin",
+    "PcnParams",
+    "Plan",
+    "Prior",
+    "Reference",
+    "Reranking",
+    "Result",
+    "SamplerInfo",
+    "SamplerState",
+    "Status",
+    "Target",
+    "TerminalEstimate",
+    "VENoiseSchedule",
+    "VPNoiseSchedule",
+    "acceptance_rate_adaptor",
+    "ais",
+    "annealed_draws",
+    "bidirectional_bounds",
+    "blocks",
+    "certified_rerank",
+    "compare",
+    "compose_adaptors",
+    "custom_move",
+    "cycle",
+    "diffusion_smc",
+    "discrete_gibbs",
+    "discrete_metropolis",
+    "evidence_gradient",
+    "evidence_lower_bound",
+    "expectation",
+    "geometric_path",
+    "hmc",
+    "infer",
+    "interop",
+    "load",
+    "locally_balanced",
+    "mala",
+    "map_problems",
+    "neural",
+    "optimize_schedule",
+    "particle_adaptor",
+    "pcn",
+    "plot",
+    "population_diagnostics",
+    "prior",
+    "random_walk",
+    "resampling",
+    "run",
+    "save",
+    "score_guide",
+    "slice_sampler",
+    "smc",
+    "summarize_replicates",
+    "support",
+    "tail_diagnostics",
+    "terminal_chains",
+    "testing",
+    "tune_annealing",
+    "update",
+]

@@ -1,0 +1,155 @@
+"""`prior`: a log density and a sampler from one description."""
+
+import contextlib
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial, keystr
+
+from probjax_ais.core.checks import is_traced
+from probjax_ais.core.packing import Packed, pack
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.inference.supports import Support, interval, periodic
+from probjax_ais.population.particles import draw_many
+
+_NUM_PROBES = 64
+
+
+class Prior(NamedTuple):
+    """What `prior` returns.
+
+    Attributes:
+        logprior: Maps one particle to a number; -inf outside the support.
+        sample_prior: Maps a key to one particle.
+    """
+
+    logprior: Callable[[PyTree], jax.Array]
+    sample_prior: Callable[[jax.Array], PyTree]
+
+
+def prior(distributions: PyTree) -> Prior:
+    """Return `logprior, sample_prior` for independent parameters.
+
+    Args:
+        distributions: A dict, or any pytree, of objects with `log_prob(value)` and either
+            `sample(key)` or `sample(seed=key)`: those of NumPyro, Distrax and TFP on JAX, or your
+            own. A particle has the same structure. `infer` reads the bounds of NumPyro's.
+
+    Raises:
+        ValueError: If draws lie on a surface, as a Dirichlet's do, which no move can follow. Use
+            `interop.from_numpyro` for those.
+
+    Example:
+        >>> from numpyro.distributions import Exponential, Normal
+        >>> logprior, sample_prior = prior({"slope": Normal(0, 1), "noise": Exponential(1)})
+        >>> sorted(sample_prior(jax.random.key(0)))
+        ['noise', 'slope']
+        >>> float(logprior({"slope": 0.0, "noise": -1.0}))
+        -inf
+    """
+    named, structure = jax.tree.flatten_with_path(distributions, _is_distribution)
+    if not named:
+        raise ValueError(f"prior needs at least one distribution, but got {distributions!r}.")
+    for path, part in named:
+        if not _is_distribution(part):
+            raise TypeError(
+                f"distributions{keystr(path)} must have sample and log_prob methods that work on "
+                f"JAX arrays, as numpyro.distributions.Normal(0, 1) does, but got {part!r}."
+            )
+    density = JointDensity(tuple(pack(part) for _, part in named), structure)
+    if not is_traced(probes := _probe(density)):
+        for (path, _), draws in zip(named, density.structure.flatten_up_to(probes), strict=True):
+            _check_draws(f"distributions{keystr(path)}", draws)
+    return Prior(density, Partial(JointDensity.sample, density))
+
+
+@pytree_dataclass
+class JointDensity:
+    """The log density of independent distributions, which knows their supports."""
+
+    parts: tuple[Packed, ...]
+    structure: Any = static()
+
+    def __call__(self, particle: PyTree) -> jax.Array:
+        total = jnp.zeros((), float)
+        for part, value in zip(self.parts, self.structure.flatten_up_to(particle), strict=True):
+            distribution = part.unpack()
+            logs = jnp.sum(distribution.log_prob(value))
+            total += jnp.where(_contains(distribution, value) & ~jnp.isnan(logs), logs, -jnp.inf)
+        return total
+
+    def sample(self, key: jax.Array) -> PyTree:
+        """Return one particle."""
+        samplers = (part.unpack().sample for part in self.parts)
+        return self.structure.unflatten(
+            sample(seed=key) if "seed" in inspect.signature(sample).parameters else sample(key)
+            for sample, key in zip(samplers, jax.random.split(key, len(self.parts)), strict=True)
+        )
+
+    @property
+    def support(self) -> PyTree:
+        """Declarations for `infer`, structured like a particle."""
+        return self.structure.unflatten(_declaration(part.unpack()) for part in self.parts)
+
+
+def _is_distribution(node: Any) -> bool:
+    methods = (getattr(node, name, None) for name in ("sample", "log_prob"))
+    return all(map(callable, methods)) and not isinstance(node, type)
+
+
+def _contains(distribution: Any, value: PyTree) -> Any:
+    """Ask the distribution, since its `log_prob` may well be finite outside its support."""
+    if callable(support := getattr(distribution, "support", None)):
+        return jnp.all(support(value))
+    with contextlib.suppress(AttributeError, NotImplementedError):  # TFP's, if continuous.
+        free = distribution.experimental_default_event_space_bijector().inverse(value)
+        return ~jnp.any(jnp.array([jnp.isnan(leaf).any() for leaf in jax.tree.leaves(free)]))
+    return True
+
+
+def _declaration(distribution: Any) -> Support | None:
+    constraint: Any = getattr(distribution, "support", None)
+    while hasattr(constraint, "base_constraint"):
+        constraint = constraint.base_constraint
+    is_bounded = hasattr(constraint, "lower_bound") or hasattr(constraint, "upper_bound")
+    if not is_bounded or getattr(constraint, "is_discrete", False):
+        return None
+    ends = getattr(constraint, "lower_bound", -np.inf), getattr(constraint, "upper_bound", np.inf)
+    return periodic(*ends) if "Circular" in type(constraint).__name__ else interval(*ends)
+
+
+@jax.jit
+def _probe(density: JointDensity) -> PyTree:
+    return draw_many(density.sample, jax.random.key(0), _NUM_PROBES)
+
+
+def _check_draws(name: str, draws: PyTree) -> None:
+    """Refuse real values that have no density over all their coordinates."""
+    for leaf in map(np.asarray, jax.tree.leaves(draws)):
+        if leaf.dtype.kind != "f" or not leaf.size:
+            continue
+        if np.all((leaf == np.round(leaf)) & (np.abs(leaf) < 2**16)):
+            raise ValueError(
+                f"{name} draws whole numbers as {leaf.dtype}, which would pass for continuous. "
+                "Make a discrete distribution draw integers, and take a constant out of the prior."
+            )
+        if leaf.ndim > 1 and _lies_on_a_surface(leaf.astype(float)):
+            raise ValueError(
+                f"The draws of {name} lie on a surface, such as a simplex, a sphere or the "
+                "symmetric matrices, which no move can follow. Write the model in NumPyro, and "
+                "use interop.from_numpyro."
+            )
+
+
+def _lies_on_a_surface(draws: np.ndarray) -> bool:
+    """Whether an entry, a row's sum or its norm never varies, or the matrices are symmetric."""
+    spread = np.ptp(draws, axis=0)
+    has_fixed_sum = np.ptp(draws.sum(-1), axis=0) < 1e-5 * spread.sum(-1)
+    has_fixed_norm = np.ptp((draws**2).sum(-1), axis=0) < 1e-5 * (spread**2).sum(-1)
+    is_square = draws.ndim > 2 and draws.shape[-1] == draws.shape[-2] > 1
+    is_symmetric = is_square and np.allclose(draws, draws.swapaxes(-1, -2), rtol=1e-4, atol=0)
+    return bool(np.any(spread == 0) or np.any(has_fixed_sum | has_fixed_norm) or is_symmetric)

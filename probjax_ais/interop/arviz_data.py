@@ -1,0 +1,120 @@
+"""`to_arviz`: a result as the groups of labelled arrays that ArviZ reads."""
+
+from typing import Any
+
+import arviz
+import jax
+import numpy as np
+import xarray
+
+from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.status import Status
+from probjax_ais.diagnostics.runs import Run, as_runs, pooled_evidence
+from probjax_ais.population.resampling import systematic
+
+_AXES = "chain", "draw"
+
+
+def to_arviz(result: Any, model: Any = None, *, log_likelihood: bool = False) -> Any:
+    """Return a result as an `InferenceData` (ArviZ 0.23) or a `DataTree` (ArviZ 1).
+
+    Each independent run is a chain. Weighted particles are resampled to equal weights, and
+    copies stand side by side, so that ArviZ's effective sample size counts them as one.
+
+    Args:
+        result: From `infer`, or from `run` with `smc`, `ais` or `diffusion_smc`. For replicates,
+            a batch from `vmap` or a list; each must have as many particles.
+        model: What `from_numpyro` returned, to give draws in the model's own names and space.
+        log_likelihood: Whether to add each observation's log-likelihood at each draw, as
+            `arviz.loo` needs. It takes a `model`.
+
+    Returns:
+        The groups `posterior`, with leaves of shape (chain, draw, ...) and the attributes
+        `log_evidence` and `log_evidence_stderr` of all runs together; `evidence`, with each run's
+        and the `ess` of its weights; and `stages`, with what was collected of `temperature`,
+        `time`, `ess` and `acceptance_rate`, shape (chain, stage) and NaN after a run's end.
+
+    Raises:
+        ValueError: If a run has failed.
+
+    Example:
+        >>> from probjax_ais import ais, random_walk, run
+        >>> kernel = ais(lambda x: -x**2 / 2, lambda x: -x**2, move=random_walk())
+        >>> key, draw_key = jax.random.split(jax.random.key(0))
+        >>> state = kernel.init(key, jax.random.normal(draw_key, (500,)))
+        >>> result = run(key, kernel, state, kernel.init_params(state), 2, args=([0.5, 1.0],))
+        >>> to_arviz(result).posterior["x"].shape
+        (1, 500)
+    """
+    runs = as_runs(result)
+    _check(runs, model, log_likelihood)
+    draws = [_equally_weighted(run, seed) for seed, run in enumerate(runs)]
+    particles = jax.tree.map(lambda *chains: np.stack(chains), *draws)
+    groups = {"posterior": _dataset(particles if model is None else model.constrain(particles))}
+    log_evidence, stderr = pooled_evidence(runs)
+    groups["posterior"].attrs = {
+        "inference_library": "probjax_ais",
+        "log_evidence": log_evidence,
+        "log_evidence_stderr": stderr,
+    }
+    if log_likelihood:
+        groups["log_likelihood"] = _dataset(model.loglikelihoods_by_site(particles))
+    chains = {"chain": np.arange(len(runs))}
+    fields = "log_evidence", "log_evidence_stderr", "ess"
+    evidence = {field: ("chain", [getattr(run, field) for run in runs]) for field in fields}
+    groups["evidence"] = xarray.Dataset(evidence, chains)
+    if stages := [xarray.Dataset(_stages(run)) for run in runs if run.stages]:
+        groups["stages"] = xarray.concat(stages, "chain", join="outer").assign_coords(chains)
+    if arviz.__version__.startswith("0."):
+        return arviz.InferenceData(**groups)
+    return xarray.DataTree.from_dict(groups)
+
+
+def _check(runs: list[Run], model: Any, log_likelihood: bool) -> None:
+    if model is not None and not hasattr(model, "constrain"):
+        raise TypeError(f"model must be what from_numpyro returned, but got {model!r}.")
+    if log_likelihood and model is None:
+        raise ValueError("log_likelihood needs the model that from_numpyro returned.")
+    for index, run in enumerate(runs):
+        if run.status != Status.OK:
+            raise ValueError(f"Run {index} failed with {run.status.name}. {run.status.message}")
+        shapes = [jax.tree.map(np.shape, other.particles) for other in (runs[0], run)]
+        if shapes[0] != shapes[1] or run.stages.keys() != runs[0].stages.keys():
+            raise ValueError(
+                f"Replicates must have like particles and collect the same, but run 0 has shapes "
+                f"{shapes[0]} and {list(runs[0].stages)}, and run {index} has {shapes[1]} and "
+                f"{list(run.stages)}."
+            )
+
+
+def _equally_weighted(run: Run, seed: int) -> PyTree:
+    if run.log_weights is None:
+        rows = np.column_stack([x.reshape(len(x), -1) for x in jax.tree.leaves(run.particles)])
+        _, firsts, kinds = np.unique(rows, return_index=True, return_inverse=True, axis=0)
+        order = np.argsort(firsts[kinds.ravel()], kind="stable")
+    else:  # This keeps the order of the particles, in which relatives are neighbours.
+        order = np.asarray(systematic(jax.random.key(seed), run.log_weights, len(run.log_weights)))
+    return jax.tree.map(lambda leaf: leaf[order], run.particles)
+
+
+def _stages(run: Run) -> dict[str, xarray.DataArray]:
+    return {
+        field: xarray.DataArray(rows, {"stage": 1 + np.arange(len(rows))})
+        for field, rows in run.stages.items()
+    }
+
+
+def _dataset(draws: PyTree) -> xarray.Dataset:
+    variables: dict[str, Any] = {}
+    entries = draws.items() if isinstance(draws, dict) else [("", draws)]  # In the model's order.
+    for top, tree in entries:
+        for path, leaf in jax.tree.leaves_with_path(tree):
+            parts = str(top), jax.tree_util.keystr(path, simple=True, separator=".")
+            # In netCDF a slash would begin a group.
+            name = ".".join(filter(None, parts)).replace("/", ".") or "x"
+            if name in variables or name in _AXES:
+                raise ValueError(f"ArviZ already has a variable called {name!r}. Rename yours.")
+            axes = (*_AXES, *(f"{name}_dim_{axis}" for axis in range(np.ndim(leaf) - 2)))
+            variables[name] = axes, np.asarray(leaf)
+    dataset = xarray.Dataset(variables)
+    return dataset.assign_coords({axis: np.arange(size) for axis, size in dataset.sizes.items()})

@@ -1,0 +1,226 @@
+"""`from_blackjax`: a BlackJAX kernel as a move."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.flatten_util import ravel_pytree
+from jax.scipy.stats import multivariate_normal, norm
+from jax.typing import ArrayLike
+
+from probjax_ais.adaptation.acceptance import acceptance_rate_adaptor
+from probjax_ais.adaptation.compose import compose_adaptors
+from probjax_ais.adaptation.metric import population_only_adaptor, rough_variances
+from probjax_ais.core.checks import check_fraction
+from probjax_ais.core.contract import Adaptor
+from probjax_ais.core.derivatives import refuse_derivatives
+from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
+from probjax_ais.moves.chain import status_at
+from probjax_ais.moves.density import LogDensity, scalar
+from probjax_ais.moves.params import make_params
+from probjax_ais.population.layout import Layout
+
+_STEP_SIZES, _METRIC = ("step_size", "sigma"), "inverse_mass_matrix"
+# Modules of blackjax.mcmc whose chains do not follow the density that they are given.
+_UNSUITED = "mclmc", "periodic_orbital", "coupled_hmc", "laplace_hmc", "laplace_dynamic_hmc"
+# The fields of a state that are drawn, not computed from the position.
+_DRAWN = "momentum", "slice", "random_generator_arg"
+
+
+def from_blackjax(
+    algorithm: Callable[..., Any], /, *, target_acceptance: float = 0.65, **parameters: Any
+) -> "BlackjaxMove":
+    """Return a BlackJAX MCMC algorithm as a move for `smc`, `ais`, `infer`, `cycle` or `blocks`.
+
+    The move's params are a dict with the algorithm's `step_size` (or `sigma`), shape (), and its
+    `inverse_mass_matrix`, shape (d,) or (d, d), if it has them. Both may be left out, and the
+    default adaptation tunes both.
+
+    Args:
+        algorithm: Such as `blackjax.nuts`, not yet called; or a function of your own,
+            `(logdensity, **parameters) -> algorithm`.
+        target_acceptance: The rate that the default adaptation aims for.
+        **parameters: The algorithm's arguments after the log density.
+
+    Raises:
+        ValueError: If the algorithm does not keep its target invariant, as `mclmc` does not.
+
+    Example:
+        >>> import blackjax
+        >>> move = from_blackjax(blackjax.hmc, num_integration_steps=8, step_size=0.25)
+        >>> chain = move(lambda x: -x @ x / 2)
+        >>> params = chain.init_params(chain.init(jax.random.key(0), jnp.zeros(3)))
+        >>> float(params["step_size"]), params["inverse_mass_matrix"].shape
+        (0.25, (3,))
+    """
+    if not callable(algorithm):
+        raise TypeError(
+            "algorithm must be one such as blackjax.nuts, not yet called with a log density, but "
+            f"got a {type(algorithm).__name__}. Pass its parameters to from_blackjax by name."
+        )
+    check_fraction("target_acceptance", target_acceptance)
+    factory = getattr(algorithm, "differentiable", algorithm)
+    module = _suitable_module(factory)
+    signature = inspect.signature(factory)
+    tuned = {
+        name: parameters.pop(name, None)
+        for name in (*_STEP_SIZES, _METRIC)
+        if name in signature.parameters and _is_tunable(name, parameters.get(name))
+    }
+    try:
+        signature.bind(None, **tuned, **parameters)
+    except TypeError as error:
+        names = list(signature.parameters)[1:]
+        raise TypeError(f"The algorithm's parameters are {names}: {error}.") from None
+    counts: dict[str, Any] = {
+        name: x for name, x in parameters.items() if isinstance(x, int | np.integer)
+    }
+    others = {name: pack(x) for name, x in parameters.items() if name not in counts}
+    return BlackjaxMove(pack(factory), tuned, others, target_acceptance, (*counts.items(),), module)
+
+
+def _suitable_module(made: Any) -> str | None:
+    """Return the module of blackjax.mcmc that defines a function or class, if one does."""
+    package, *path = str(getattr(made, "__module__", None)).split(".")
+    if package != "blackjax" or not path:
+        return None
+    if path[0] != "mcmc" or path[-1] in _UNSUITED:
+        raise ValueError(
+            f"blackjax.{'.'.join(path)} does not keep its target invariant, so it would bias "
+            "log Z. Use a kernel with a Metropolis correction, such as nuts or adjusted_mclmc."
+        )
+    return path[-1]
+
+
+def _is_tunable(name: str, value: Any) -> bool:
+    if value is None:
+        return True
+    is_array = isinstance(value, int | float | np.ndarray | np.number | jax.Array)
+    return is_array and (name == _METRIC or np.ndim(value) == 0)
+
+
+@pytree_dataclass
+class BlackjaxMove:
+    """See `from_blackjax`. An entry of `tuned` is None unless the user gave it."""
+
+    factory: Packed
+    tuned: dict[str, Any]
+    others: dict[str, Packed]
+    target_acceptance: float
+    counts: tuple[tuple[str, int], ...] = static()
+    module: str | None = static()
+
+    def __call__(self, target: LogDensity) -> "BlackjaxChain":
+        """Return the kernel of a single chain that targets the log density `target`."""
+        return BlackjaxChain(self, pack_function("target", target))
+
+    @property
+    def any_path(self) -> bool:
+        """Whether it uses only `target(x)`, which a user's function need not."""
+        return self.module is not None
+
+    def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
+        """Return a first metric that suits the population, unless the user gave a scale."""
+        is_free = _METRIC in self.tuned and not jax.tree.leaves(self.tuned)
+        return {_METRIC: rough_variances(particles)} if is_free else {}
+
+
+@pytree_dataclass
+class BlackjaxChain:
+    """One chain, whose state is BlackJAX's own. See `Kernel` for the methods."""
+
+    move: BlackjaxMove
+    target: Packed
+
+    def init(self, key: jax.Array, position: PyTree) -> Any:
+        """Start the chain at `position`."""
+        position = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), position)
+        params = self._params(position, {})
+        state = self._algorithm(params).init(position, key)
+        if self.move.module == "ghmc":
+            # Its first momentum ignores the metric. A step of no length draws one that does not.
+            redraw = self._algorithm({**params, "step_size": 0.0}, alpha=1.0).step
+            state = state._replace(momentum=redraw(jax.random.fold_in(key, 1), state)[0].momentum)
+        return state
+
+    def init_params(self, state: Any, /, **overrides: Any) -> dict[str, Any]:
+        """Return the step size and metric, with some fields overridden."""
+        return self._params(state.position, overrides)
+
+    def step(self, key: jax.Array, state: Any, params: dict[str, Any]) -> tuple[Any, Any]:
+        """Make one move. The info keeps the numbers of BlackJAX's, and not its trajectories."""
+        new, info = self._algorithm(params).step(key, refuse_derivatives(state))
+        _suitable_module(type(info))  # A user's function may hide which algorithm it makes.
+        names = "acceptance_rate", "is_divergent", "num_integration_steps"
+        kept = {name: jnp.asarray(getattr(info, name)) for name in names if hasattr(info, name)}
+        if "acceptance_rate" not in kept:
+            has_moved = jnp.any(ravel_pytree(new.position)[0] != ravel_pytree(state.position)[0])
+            kept["acceptance_rate"] = has_moved.astype(float)
+        return refuse_derivatives(new), kept
+
+    def default_adaptation(self) -> Adaptor:
+        """Tune the step size by the acceptance rate and, in a sampler, the metric too."""
+        by_rate = partial(acceptance_rate_adaptor, self.move.target_acceptance)
+        return compose_adaptors(
+            *(
+                population_only_adaptor() if x == _METRIC else by_rate(parameter=x)
+                for x in self.move.tuned
+            )
+        )
+
+    def refresh(self, state: Any) -> Any:
+        """Evaluate the target at the position again."""
+        drawn = {name: getattr(state, name) for name in _DRAWN if hasattr(state, name)}
+        return self.init(jax.random.key(0), state.position)._replace(**drawn)
+
+    def status(self, state: Any) -> jax.Array:
+        """Fail unless the log density at the position is finite."""
+        return status_at(state.logdensity)
+
+    def probe(self, state: Any, params: PyTree) -> jax.Array:
+        """Return the log density at the position."""
+        return jnp.sum(self.target(state.position))
+
+    def _params(self, position: PyTree, overrides: dict[str, Any]) -> dict[str, Any]:
+        layout, given = Layout.of_one(position), replace_params(self.move.tuned, **overrides)
+        named = {_METRIC if name == _METRIC else "step_size": x for name, x in given.items()}
+        known = {name: x for name, x in named.items() if x is not None}
+        checked = make_params(layout, 0.5 * layout.size**-0.25, False, known)
+        params = {
+            x: checked.inverse_mass_matrix if x == _METRIC else checked.step_size for x in given
+        }
+        return (
+            params
+            if checked.half_factors is None
+            else params | {"half_factors": checked.half_factors}
+        )
+
+    def _algorithm(self, params: dict[str, Any], **changes: Any) -> Any:
+        move = self.move
+        parameters = {name: x.unpack() for name, x in move.others.items()} | dict(move.counts)
+        parameters |= {name: params[name] for name in move.tuned} | changes
+        logdensity = scalar("The log density", self.target)
+        if move.module is None:  # A user's function may read the prior or the temperature.
+            logdensity = self.target.unpack()
+        if move.module in ("elliptical_slice", "marginal_latent_gaussian"):
+            logdensity = partial(_without_gaussian, logdensity, parameters)
+        return move.factory.unpack()(logdensity, **parameters)
+
+
+def _without_gaussian(
+    logdensity: LogDensity, parameters: dict[str, Any], position: PyTree
+) -> ArrayLike:
+    """Return the likelihood that gives `logdensity`, for a kernel that adds a Gaussian prior."""
+    covariance = parameters.get("cov", parameters.get("covariance"))
+    if covariance is None or parameters.get("cov_svd") is not None:
+        raise ValueError("Give this algorithm its Gaussian by covariance, and not by cov_svd.")
+    mean = parameters.get("mean")
+    offset = ravel_pytree(position)[0] - (0 if mean is None else ravel_pytree(mean)[0])
+    if jnp.ndim(covariance) == 1:
+        return logdensity(position) - jnp.sum(norm.logpdf(offset, 0, jnp.sqrt(covariance)))
+    return logdensity(position) - multivariate_normal.logpdf(offset, 0 * offset, covariance)

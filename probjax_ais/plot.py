@@ -1,0 +1,157 @@
+"""Pictures of runs. They need Matplotlib, and return a figure to show, change or save."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import numpy as np
+
+from probjax_ais.core.status import Status
+from probjax_ais.diagnostics.runs import Run, as_runs, pooled_evidence
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+__all__ = ["evidence", "reranking", "stages", "weights"]
+
+_LABELS = {"ess": "ESS, as a fraction", "acceptance_rate": "acceptance rate"}
+_STDERRS = 1.96
+
+
+def stages(result: Any) -> "Figure":
+    """Plot temperature (or diffusion time), ESS and acceptance rate at each step.
+
+    Args:
+        result: From `run` with `collect=("temperature", "ess", "acceptance_rate")`, or some of
+            those. A batch or a list gives a line for each replicate.
+    """
+    runs = as_runs(result)
+    fields = list(dict.fromkeys(field for run in runs for field in run.stages))
+    if not fields:
+        raise ValueError(
+            "This result has no stages to plot. Take one from run, with "
+            "collect=('temperature', 'ess', 'acceptance_rate')."
+        )
+    figure, panels = _figure(len(fields), 1, height=0.6 + 1.7 * len(fields), sharex=True)
+    for field, axes in zip(fields, panels, strict=True):
+        lines = [run.stages[field] for run in runs if field in run.stages]
+        for rows in lines:
+            marker = "." if len(rows) <= 60 else ""
+            axes.plot(1 + np.arange(len(rows)), rows, "C0", marker=marker, alpha=_opacity(runs))
+        values = np.concatenate(lines)
+        if field in _LABELS:
+            axes.set_ylim(0, 1.05)
+        elif len(values) and values.min() > 0 and values.max() > 30 * values.min():
+            axes.set_yscale("log")
+        axes.set_ylabel(_LABELS.get(field, field))
+    panels[-1].set_xlabel("recorded step")
+    panels[-1].xaxis.get_major_locator().set_params(integer=True)
+    return figure
+
+
+def weights(result: Any) -> "Figure":
+    """Plot how uneven the final weights are: their histogram, and what the heaviest carry.
+
+    Args:
+        result: From `run` with `ais`, `diffusion_smc` or `smc`; or a batch or list of such.
+    """
+    runs = as_runs(result)
+    figure, (left, right) = _figure(1, 2, height=3.2)
+    for run in runs:
+        if run.log_weights is None:
+            raise ValueError("The draws of infer are equally weighted. Plot a result of run.")
+        size = len(run.log_weights)
+        logs = np.sort(run.log_weights[np.isfinite(run.log_weights)].astype(float))[::-1]
+        style = {"color": "C0", "alpha": _opacity(runs)}
+        left.hist((logs + np.log(size)) / np.log(10), 40, histtype="step", **style)
+        right.plot(np.arange(len(logs) + 1) / size, np.cumsum([0, *np.exp(logs)]), **style)
+    right.plot([0, 1], [0, 1], ":", color="gray")
+    left.set(xlabel="log10 of weight over mean weight", ylabel="particles")
+    right.set(xlabel="heaviest share of the particles", ylabel="their share of the weight")
+    zeros = np.mean([np.mean(np.isneginf(np.asarray(run.log_weights))) for run in runs])
+    title = f"ESS {np.mean([run.ess for run in runs]):.3g}"
+    figure.suptitle(title + (f"; {100 * zeros:.3g}% of the weights are zero" if zeros else ""))
+    return figure
+
+
+def evidence(results: Any) -> "Figure":
+    """Plot log Z with its 95% interval, for each replicate or each model.
+
+    Args:
+        results: Replicates, as a batch or a list; or a dict from the names of models to a result
+            or replicates each. Replicates are pooled by the mean of Z.
+    """
+    if isinstance(results, Mapping) and results:
+        rows = [(name, as_runs(x, f"results[{name!r}]")) for name, x in results.items()]
+    else:
+        runs = as_runs(results, "results")
+        rows = [(f"run {index}", [run]) for index, run in enumerate(runs)]
+        rows = [*rows, ("pooled", runs)] if 1 < len(runs) <= 30 else [("pooled", runs)]
+    figure, (axes,) = _figure(1, 1, height=1.2 + 0.3 * len(rows))
+    for row, (_, runs) in enumerate(rows):
+        if len(runs) > 1:
+            axes.plot([run.log_evidence for run in runs], [row] * len(runs), "|", color="gray")
+        log_evidence, stderr = pooled_evidence(runs)
+        axes.errorbar(log_evidence, row, xerr=_STDERRS * stderr, fmt="o", color="C0", capsize=3)
+    _label_rows(axes, [f"{name}{_failures(run.status for run in runs)}" for name, runs in rows])
+    axes.set_xlabel("log Z, with its 95% interval where known")
+    return figure
+
+
+def reranking(result: Any, labels: Sequence[Any] | None = None) -> "Figure":
+    """Plot each candidate's log Z, and the lead of the best with its lower confidence bound.
+
+    Args:
+        result: One result of `certified_rerank`, for c candidates.
+        labels: The c names of the candidates; by default, their indices.
+    """
+    if np.ndim(getattr(result, "log_partition", 0)) != 1:
+        raise TypeError(f"result must be one result of certified_rerank, but got {result!r}.")
+    result = jax.device_get(result)
+    logs, best = result.log_partition, int(result.best)
+    names = range(len(logs)) if labels is None else labels
+    if len(names) != len(logs):
+        raise ValueError(f"labels must name all {len(logs)} candidates, but got {labels!r}.")
+    figure, (left, right) = _figure(1, 2, height=1.6 + 0.3 * len(logs), sharey=True)
+    for row in np.flatnonzero(np.isfinite(logs)):
+        error, bound = _STDERRS * result.log_partition_stderr[row], result.lower_bounds[row]
+        colour = "C0" if row == best else "gray"
+        left.errorbar(logs[row], row, xerr=error, fmt="o", color=colour, capsize=3)
+        if row != best:
+            lead, colour = logs[best] - logs[row], "C2" if bound > 0 else "C3"
+            right.plot([bound, lead], [row, row], marker="|", color=colour)
+            right.plot(lead, row, "o", color=colour)
+    right.axvline(0, linestyle=":", color="gray")
+    notes = (_failures([Status(int(code))]) for code in result.statuses)
+    _label_rows(left, [f"{name}{note}" for name, note in zip(names, notes, strict=True)])
+    left.set_xlabel("log Z, with its 95% interval")
+    right.set_xlabel("lead of the best, and its lower bound")
+    verdict = "certified" if result.certified else "not certified"
+    figure.suptitle(f"{names[best]} is best: {verdict}", parse_math=False, usetex=False)
+    return figure
+
+
+def _figure(rows: int, columns: int, height: float, **options: Any) -> tuple["Figure", Any]:
+    from matplotlib import pyplot
+
+    figure, panels = pyplot.subplots(
+        rows, columns, figsize=(7, height), layout="constrained", squeeze=False, **options
+    )
+    for axes in panels.flat:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.ticklabel_format(useOffset=False)
+    return figure, panels.ravel()
+
+
+def _label_rows(axes: Any, labels: list[str]) -> None:
+    axes.set_yticks(range(len(labels)), labels, parse_math=False, usetex=False)
+    axes.set_ylim(len(labels) - 0.5, -0.5)
+
+
+def _failures(statuses: Iterable[Status]) -> str:
+    names = sorted({status.name for status in statuses if status != Status.OK})
+    return f" ({', '.join(names)})" if names else ""
+
+
+def _opacity(runs: list[Run]) -> float:
+    return max(len(runs) ** -0.5, 0.1)

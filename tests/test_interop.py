@@ -1,0 +1,135 @@
+"""BlackJAX's kernels as moves, results in ArviZ, and plots."""
+
+import arviz
+import blackjax
+import jax
+import jax.numpy as jnp
+import matplotlib
+import numpy as np
+import pytest
+from matplotlib import pyplot
+
+import probjax_ais as pa
+from probjax_ais.interop import from_blackjax, to_arviz
+from tests.helpers import G_LOG_Z, KEY, STAY, normal_prior, normals, observe_two, sample
+from tests.test_infer_at_scale import STORED
+
+matplotlib.use("agg")
+COVARIANCE = np.array([[2.0, 0.5], [0.5, 1.0]], "f4")
+GAUSSIAN = {"mean": np.array([0.5, -1.0], "f4")}
+MOVES = {
+    "nuts": from_blackjax(blackjax.nuts, max_num_doublings=2),
+    "ghmc": from_blackjax(
+        blackjax.ghmc, momentum_inverse_scale=np.array([0.3, 2.0], "f4"), alpha=0.1, delta=0.1
+    ),
+    "elliptical": from_blackjax(blackjax.elliptical_slice, cov=COVARIANCE, **GAUSSIAN),
+    "mgrad": from_blackjax(blackjax.mgrad_gaussian, covariance=COVARIANCE, **GAUSSIAN),
+    "walk": from_blackjax(blackjax.additive_step_random_walk.normal_random_walk),
+}
+
+
+@pytest.mark.parametrize("name", MOVES)
+def test_blackjax_kernels_keep_a_skewed_target(name):
+    gumbel, draw = lambda x: -jnp.sum(x + jnp.exp(-x)), lambda key: jax.random.gumbel(key, (2,))
+    pa.testing.check_invariance(KEY, MOVES[name], gumbel, draw, num_chains=20_000, num_moves=3)
+
+
+def test_a_dense_blackjax_metric_is_tuned_in_smc():
+    move = from_blackjax(blackjax.hmc, num_integration_steps=3, inverse_mass_matrix=np.eye(2))
+    kernel = pa.smc(normal_prior, observe_two, move=move, num_mcmc_steps=3, target_ess=0.8)
+    result = sample(kernel, normals(4096, 2), collect="is_divergent")
+    assert abs(result.log_evidence - 2 * G_LOG_Z) < 0.1
+    np.testing.assert_allclose(result.params["inverse_mass_matrix"], np.eye(2) / 2, atol=0.06)
+
+
+def test_a_blackjax_chain_is_refreshed_and_checked():
+    chain, other = map(from_blackjax(blackjax.mala), (normal_prior, lambda x: jnp.log(x[0] - 1)))
+    state = chain.init(KEY, jnp.zeros(2))
+    with pytest.raises(pa.InferenceError, match="INVALID_DENSITY"):
+        pa.run(KEY, other, state, chain.init_params(state), 5)
+
+
+def test_unsuitable_blackjax_algorithms_are_refused():
+    for algorithm in (blackjax.mclmc, blackjax.sgld, blackjax.orbital_hmc):
+        with pytest.raises(ValueError, match="does not keep its target invariant"):
+            from_blackjax(algorithm)
+    hidden = from_blackjax(lambda target: blackjax.mclmc(target, 1.0, 0.1))(normal_prior)
+    with pytest.raises(ValueError, match="mclmc"):
+        hidden.step(KEY, hidden.init(KEY, jnp.ones(2)), {})
+    with pytest.raises(TypeError, match="num_integration_steps"):
+        from_blackjax(blackjax.hmc)
+    with pytest.raises(TypeError, match="not yet called"):
+        from_blackjax(blackjax.mala(normal_prior, 0.1))
+
+
+@pytest.fixture(scope="module")
+def weighted():
+    """Draws of the prior, whose weights alone make them the posterior."""
+    model = (lambda x: normal_prior(x["a/b"])), (lambda x: observe_two(x["a/b"]))
+    draw = lambda key: {"a/b": jax.random.normal(key, (20_000, 1))}
+    return sample(pa.ais(*model, move=STAY), draw, np.ones(1))
+
+
+@pytest.fixture(scope="module")
+def replicates():
+    def one(target_ess, key):
+        kernel = pa.smc(normal_prior, observe_two, move=pa.random_walk(), target_ess=target_ess)
+        collect = "temperature", "ess", "acceptance_rate"
+        return sample(kernel, normals(1000), key=key, cap=30, collect=collect)
+
+    return jax.jit(jax.vmap(one))(np.array([0.6, 0.9, 0.98]), jax.random.split(KEY, 3))
+
+
+def test_weights_reach_arviz_and_its_effective_sample_size(weighted):
+    data = to_arviz(weighted)
+    row = arviz.summary(data, round_to="none").loc["a.b[0]"]
+    assert abs(row["mean"] - 1) < 0.04 and abs(row["sd"] - 0.5**0.5) < 0.04
+    assert 0.7 < row["ess_bulk"] / (20_000 * data["evidence"]["ess"].item()) < 1.1
+    assert data["posterior"].attrs["log_evidence_stderr"] == weighted.log_evidence_stderr
+
+
+def test_replicates_of_unequal_length_survive_netcdf(replicates, tmp_path):
+    to_arviz(replicates).to_netcdf(str(tmp_path / "runs.nc"))
+    data = arviz.from_netcdf(tmp_path / "runs.nc")
+    lengths = data["stages"]["temperature"].count("stage").values
+    assert list(lengths) == list(replicates.num_steps_taken) and len(set(lengths)) == 3
+    np.testing.assert_array_equal(data["posterior"]["x"], replicates.state.particles)
+    attributes = data["posterior"].attrs
+    assert abs(attributes["log_evidence"] - G_LOG_Z) < 0.1 > attributes["log_evidence_stderr"] > 0
+    listed = to_arviz([jax.tree.map(lambda x, i=i: x[i], replicates) for i in (2, 0)])
+    assert list(listed["stages"]["ess"].count("stage").values) == [lengths[2], lengths[0]]
+
+
+def test_a_result_of_infer_keeps_its_draws_and_a_failure_is_refused(weighted):
+    result = pa.load(STORED / "result")
+    found = to_arviz(result)["posterior"]["x"].values[0]
+    np.testing.assert_array_equal(np.sort(found), np.sort(result.particles))
+    assert np.sum(np.diff(found) != 0) + 1 == len(np.unique(found))
+    with pytest.raises(ValueError, match="Run 1 failed with STUCK"):
+        to_arviz([weighted, weighted._replace(status=np.int32(pa.Status.STUCK))])
+    with pytest.raises(TypeError, match="must come from infer"):
+        to_arviz(weighted.state.particles)
+
+
+def test_plots_show_the_numbers_and_keep_names_as_text(weighted, replicates):
+    name = r"$\nosuch$ _model"
+    stages, weights = pa.plot.stages(replicates), pa.plot.weights(weighted)
+    ends = [line.get_xydata()[-1] for line in stages.axes[0].lines]
+    np.testing.assert_array_equal(ends, [(n, 1) for n in replicates.num_steps_taken])
+    np.testing.assert_allclose(weights.axes[1].lines[0].get_xydata()[-1], 1, 1e-4)
+    failed = weighted._replace(status=np.int32(pa.Status.STUCK), log_evidence=np.float32("nan"))
+    evidence = pa.plot.evidence({name: weighted, "many": replicates, "bad": failed})
+    assert evidence.axes[0].lines[0].get_xdata()[0] == weighted.log_evidence
+    labels = [label.get_text() for label in evidence.axes[0].get_yticklabels()]
+    assert labels == [name, "many", "bad (STUCK)"]
+    logs, bounds = np.array([2.0, 1.0, -np.inf]), np.array([np.inf, 0.8, np.inf])
+    choice = pa.Reranking(
+        logs, 0.1 + 0 * bounds[[1] * 3], None, 0, True, 0, bounds, None, None, [0, 0, 2], 1
+    )
+    reranking = pa.plot.reranking(choice, [name, "b", "c"])
+    assert list(reranking.axes[1].lines[0].get_xdata()) == [0.8, 1]
+    for figure in (stages, weights, evidence, reranking, pa.plot.evidence(replicates)):
+        figure.canvas.draw()
+    with pytest.raises(ValueError, match="collect="):
+        pa.plot.stages(weighted)
+    pyplot.close("all")
