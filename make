@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Runs one job in a virtual environment, which it first makes or brings up to date.
-# PYTHON chooses the interpreter (3.11 or later), and VENV the environment's folder.
+# PYTHON chooses the interpreter (3.11 or later), VENV the environment's folder, and JAX a version.
 set -euo pipefail
 cd "$(dirname "$0")"
 venv=${VENV:-.venv}
 
 install() {
   [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
-  "$venv/bin/pip" install --quiet --editable "$@"
+  "$venv/bin/pip" install --quiet --editable "$@" ${JAX:+"jax==$JAX"}
 }
 
 job=${1:-}
@@ -23,11 +23,18 @@ case $job in
     install ".[lint]"
     "$venv/bin/ruff" check .
     "$venv/bin/ruff" format --check .
-    "$venv/bin/mypy" ;;
+    "$venv/bin/mypy"
+    "$venv/bin/lint-imports" --no-cache ;;
+  docs)
+    install ".[docs]"
+    "$venv/bin/mkdocs" "${1:-build}" --strict ;;
+  package)
+    .ci/package ;;
   benchmark)
-    install ".[benchmark]" ${JAX:+"jax==$JAX"}
+    install ".[benchmark]"
     "$venv/bin/python" -m "benchmarks.${1:-speed}" "${@:2}" ;;
   *)
-    echo "usage: ./make example [NAME [ARGS]] | test [PYTEST ARGS] | lint | benchmark [NAME [ARGS]]" >&2
+    echo "usage: ./make example [NAME [ARGS]] | test [PYTEST ARGS] | lint" >&2
+    echo "       ./make docs [serve] | package | benchmark [NAME [ARGS]]" >&2
     exit 2 ;;
 esac

@@ -46,9 +46,13 @@ def die(concentrations: Any, counts: Any) -> None:
     numpyro.sample("counts", dist.Multinomial(counts.sum(), shares), obs=counts)
 
 
-def shrunk(readings: Any) -> None:
+def shrunk(readings: Any, is_centred: bool) -> None:
     with numpyro.plate("means", len(readings)):
-        mean = numpyro.sample("mean", dist.Normal(0, numpyro.sample("scale", dist.HalfCauchy(1))))
+        scale = numpyro.sample("scale", dist.HalfCauchy(1))
+        if is_centred:
+            mean = numpyro.sample("mean", dist.Normal(0, scale))
+        else:
+            mean = scale * numpyro.sample("z", dist.Normal())
         numpyro.sample("reading", dist.Normal(mean, 1), obs=readings)
 
 
@@ -63,13 +67,13 @@ def dirichlet(concentration: float) -> Case:
     return die, (concentrations, counts), float(exact)
 
 
-def horseshoe() -> Case:
+def horseshoe(is_centred: bool) -> Case:
     def joint(scale: float, reading: float) -> float:
         return stats.halfcauchy.pdf(scale) * stats.norm.pdf(reading, 0, np.hypot(1, scale))
 
     readings = np.array([0.3, -1.1, 0.6, 7.0, -0.2, 1.4, -5.0, 0.1])
     exact = sum(np.log(integrate.quad(joint, 0, np.inf, (y,))[0]) for y in readings)
-    return shrunk, (readings,), exact
+    return shrunk, (readings, is_centred), exact
 
 
 CASES: dict[str, Callable[[], Case]] = {
@@ -79,7 +83,8 @@ CASES: dict[str, Callable[[], Case]] = {
     "radiata 2": partial(radiata, 2),
     "Dirichlet(1)": partial(dirichlet, 1.0),
     "Dirichlet(0.1)": partial(dirichlet, 0.1),
-    "horseshoe, centred": horseshoe,
+    "horseshoe": partial(horseshoe, False),
+    "horseshoe, centred": partial(horseshoe, True),
 }
 
 

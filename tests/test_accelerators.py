@@ -10,6 +10,7 @@ import pytest
 import probjax_ais as pa
 from tests.helpers import KEY, normal_prior
 
+pytestmark = pytest.mark.extended
 INPUTS, VP = np.random.default_rng(0).normal(size=(20, 3)).astype("f4"), pa.VPNoiseSchedule()
 REAL, DISCRETE = np.zeros((64, 3), "f4"), np.zeros((64, 3), "i4")
 

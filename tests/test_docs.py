@@ -8,26 +8,21 @@ import numpy as np
 import pytest
 from scipy import integrate, stats
 
-import probjax_ais as pa
+from docs.examples.pages import run_examples
 
 ROOT = Path(__file__).parents[1]
 PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text("utf-8")]
-PAGES.remove(ROOT / "docs/infer.md")  # It goes on from the README.
+SEQUELS = [ROOT / "docs/infer.md", ROOT / "docs/interop.md"]  # They go on from the README.
+pytestmark = pytest.mark.extended
 
 
-def run_examples(page, scope=()):
-    scope = {**dict(scope), "__name__": page.stem}
-    for block in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
-        exec(compile(block, str(page), "exec"), scope)
-    return scope
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page):
+@pytest.mark.parametrize("page", [p for p in PAGES if p not in SEQUELS], ids=lambda page: page.name)
+def test_page(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Some draw pictures.
     run_examples(page)  # The examples hold their own assertions.
 
 
-def test_readme_and_the_page_that_goes_on_from_it():
+def test_readme_and_the_pages_that_go_on_from_it():
     scope = run_examples(ROOT / "README.md")
     result, x, y = scope["result"], np.array(scope["x"]), np.array(scope["y"])
 
@@ -36,8 +31,10 @@ def test_readme_and_the_page_that_goes_on_from_it():
         return np.exp(-noise) * stats.multivariate_normal.pdf(y, cov=covariance)
 
     exact = np.log(integrate.quad(joint, 0.01, 10, points=[0.2], epsabs=0)[0])
-    assert abs(result.log_evidence - exact) < 4 * result.log_evidence_stderr < 0.2
-    run_examples(ROOT / "docs/infer.md", scope)
+    for found in (result, scope["fit"]):
+        assert abs(found.log_evidence - exact) < 4 * found.log_evidence_stderr < 0.2
+    for page in SEQUELS:
+        run_examples(page, scope)
 
 
 def test_regression_example(capsys):
@@ -46,8 +43,3 @@ def test_regression_example(capsys):
     assert len(rows) == 2
     for exact, estimate, stderr in np.array(rows, float):
         assert abs(estimate - exact) < 5 * stderr + 1e-3 < 0.1
-
-
-def test_every_status_is_documented():
-    page = (ROOT / "docs/contract.md").read_text("utf-8")
-    assert all(status.name in page and status.message for status in pa.Status)

@@ -29,6 +29,7 @@ from tests.helpers import (
     sample,
 )
 
+pytestmark = pytest.mark.extended
 HMC = MOVES["hmc"]
 
 

@@ -19,6 +19,7 @@ import probjax_ais as pa
 from probjax_ais.core import pacing
 from tests.helpers import KEY, assert_identical, exponential_prior, interrupted
 
+pytestmark = pytest.mark.extended
 STORED = Path(__file__).parent / "stored" / "format_1"
 COUNTS = np.random.default_rng(0).poisson(7.0, 60).astype("f4")
 

@@ -13,6 +13,7 @@ from probjax_ais.inference.memory import safe_batch_size
 from probjax_ais.inference.tally import Moments
 from tests.helpers import G_LOG_Z, KEY, assert_estimates, normal_prior, normals, observe_two, walk
 
+pytestmark = pytest.mark.extended
 SUPPORT = {
     "rate": pa.support.positive(),
     "shares": [pa.support.interval(0, 1), pa.support.log_scaled(1, 100)],

@@ -14,6 +14,7 @@ from probjax_ais.diffusion.inner import Belief
 from probjax_ais.diffusion.mixture import Mixture
 from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, means
 
+pytestmark = pytest.mark.extended
 VP = pa.VPNoiseSchedule()
 
 

@@ -21,6 +21,7 @@ from probjax_ais.population import halves
 from probjax_ais.population.particles import take
 from tests.helpers import G_LOG_Z, KEY, Spy, exact_g_draw, linear, normal_prior, observe_two
 
+pytestmark = pytest.mark.extended
 SIZE, VP = 4096, pa.VPNoiseSchedule()
 PARTICLES = np.random.default_rng(0).normal(size=(SIZE, 2)).astype("f4")
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit

@@ -57,6 +57,7 @@ class _StickBreaking:
         return jax.nn.softmax(self._log_shares(free))
 
     def inv(self, value: jax.Array) -> jax.Array:
+        value = jnp.maximum(value, jnp.finfo(value.dtype).tiny)
         rests = jax.lax.cumsum(value[..., 1:], value.ndim - 1, reverse=True)
         return jnp.log(value[..., :-1]) - jnp.log(rests)
 

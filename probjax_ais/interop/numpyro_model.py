@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.tree_util import Partial
 
 from probjax_ais.core.pytrees import pytree_dataclass, static
@@ -137,7 +138,15 @@ def _pointwise(model: NumPyroModel, particle: Values) -> jax.Array:
 
 @jax.jit
 def _sample_prior(program: Program, key: jax.Array) -> Values:
-    return reading.release(program.draw(key))
+    return jax.tree.map(_off_edge, reading.release(program.draw(key)))
+
+
+def _off_edge(free: jax.Array) -> jax.Array:
+    """Rounding puts a rare draw on an edge of its support, which is infinitely far."""
+    if not jnp.issubdtype(free.dtype, jnp.floating):
+        return free
+    limits = jnp.finfo(free.dtype)
+    return jnp.nan_to_num(free, nan=np.nan, posinf=-np.log(limits.eps), neginf=np.log(limits.tiny))
 
 
 def _terms_by_site(program: Program, particle: Values) -> Values:
