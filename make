@@ -27,7 +27,7 @@ case $job in
     "$venv/bin/lint-imports" --no-cache ;;
   docs)
     install ".[docs]"
-    "$venv/bin/mkdocs" "${1:-build}" --strict ;;
+    "$venv/bin/sphinx-build" --quiet --fail-on-warning --fresh-env docs site ;;
   package)
     .ci/package ;;
   benchmark)
@@ -35,6 +35,6 @@ case $job in
     "$venv/bin/python" -m "benchmarks.${1:-speed}" "${@:2}" ;;
   *)
     echo "usage: ./make example [NAME [ARGS]] | test [PYTEST ARGS] | lint" >&2
-    echo "       ./make docs [serve] | package | benchmark [NAME [ARGS]]" >&2
+    echo "       ./make docs | package | benchmark [NAME [ARGS]]" >&2
     exit 2 ;;
 esac

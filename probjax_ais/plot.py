@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["evidence", "reranking", "stages", "weights"]
 
 _LABELS = {"ess": "ESS, as a fraction", "acceptance_rate": "acceptance rate"}
-_STDERRS = 1.96
+_STDERRS, _LEAST_DECADE = 1.96, -3
 
 
 def stages(result: Any) -> "Figure":
@@ -63,10 +63,11 @@ def weights(result: Any) -> "Figure":
         size = len(run.log_weights)
         logs = np.sort(run.log_weights[np.isfinite(run.log_weights)].astype(float))[::-1]
         style = {"color": "C0", "alpha": _opacity(runs)}
-        left.hist((logs + np.log(size)) / np.log(10), 40, histtype="step", **style)
+        decades = np.maximum((logs + np.log(size)) / np.log(10), _LEAST_DECADE)
+        left.hist(decades, 40, histtype="step", **style)
         right.plot(np.arange(len(logs) + 1) / size, np.cumsum([0, *np.exp(logs)]), **style)
     right.plot([0, 1], [0, 1], ":", color="gray")
-    left.set(xlabel="log10 of weight over mean weight", ylabel="particles")
+    left.set(xlabel=f"log10 of weight over its mean, cut at {_LEAST_DECADE}", ylabel="particles")
     right.set(xlabel="heaviest share of the particles", ylabel="their share of the weight")
     zeros = np.mean([np.mean(np.isneginf(np.asarray(run.log_weights))) for run in runs])
     title = f"ESS {np.mean([run.ess for run in runs]):.3g}"

@@ -22,7 +22,7 @@ def test_every_name_has_a_docstring_and_a_place_in_the_reference():
     for name in pa.__all__:
         value = getattr(pa, name)
         members = [getattr(value, x) for x in value.__all__] if inspect.ismodule(value) else []
-        assert all(x.__doc__ for x in (value, *members)) and f"::: probjax_ais.{name}\n" in page
+        assert all(x.__doc__ for x in (value, *members)) and f":: probjax_ais.{name}\n" in page
 
 
 def test_every_status_is_documented():

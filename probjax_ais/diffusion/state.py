@@ -22,7 +22,7 @@ class DiffusionState(NamedTuple):
     """A weighted population of n particles on its way from noise to the target.
 
     Attributes:
-        particles: Shape (n, *guide.shape).
+        particles: Shape `(n, *guide.shape)`.
         log_weights: Normalised, shape (n,).
         time: The time of the grid that the particles have reached, shape ().
         log_evidence: Shape (): the estimate of log Z once `finished`; before that, a running sum.
