@@ -11,9 +11,9 @@ from .core.run import run
 from .core.status import InferenceError, Status
 from .core.store import CheckpointError
 from .diagnostics.expectation import expectation
-from .diagnostics.population import population_diagnostics
-from .diagnostics.replicates import summarize_replicates
-from .diagnostics.tails import tail_diagnostics
+from .diagnostics.population import PopulationDiagnostics, population_diagnostics
+from .diagnostics.replicates import ReplicateSummary, summarize_replicates
+from .diagnostics.tails import TailDiagnostics, tail_diagnostics
 from .diffusion.guide import Guide
 from .diffusion.sampler import diffusion_smc
 from .diffusion.schedules import (
@@ -26,8 +26,8 @@ from .diffusion.score import score_guide
 from .diffusion.state import DiffusionInfo, DiffusionState
 from .gradients.annealing import Annealing
 from .gradients.evidence import evidence_gradient
-from .gradients.lower_bound import annealed_draws, evidence_lower_bound
-from .gradients.tuning import tune_annealing
+from .gradients.lower_bound import WeightedDraws, annealed_draws, evidence_lower_bound
+from .gradients.tuning import Tuned, tune_annealing
 from .inference.api import infer
 from .inference.bridge import Origin
 from .inference.comparison import Comparison, compare
@@ -73,17 +73,22 @@ __all__ = [
     "Origin",
     "PcnParams",
     "Plan",
+    "PopulationDiagnostics",
     "Prior",
     "Reference",
+    "ReplicateSummary",
     "Reranking",
     "Result",
     "SamplerInfo",
     "SamplerState",
     "Status",
+    "TailDiagnostics",
     "Target",
     "TerminalEstimate",
+    "Tuned",
     "VENoiseSchedule",
     "VPNoiseSchedule",
+    "WeightedDraws",
     "acceptance_rate_adaptor",
     "ais",
     "annealed_draws",

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 __all__ = ["evidence", "reranking", "stages", "weights"]
 
 _LABELS = {"ess": "ESS, as a fraction", "acceptance_rate": "acceptance rate"}
-_STDERRS, _LEAST_DECADE = 1.96, -3
+_STDERRS, _LEAST_DECADE, _MAX_ROWS = 1.96, -3, 30
 
 
 def stages(result: Any) -> "Figure":
@@ -56,10 +56,11 @@ def weights(result: Any) -> "Figure":
         result: From `run` with `ais`, `diffusion_smc` or `smc`; or a batch or list of such.
     """
     runs = as_runs(result)
+    if any(run.log_weights is None for run in runs):
+        raise ValueError("The draws of infer are equally weighted. Plot a result of run.")
     figure, (left, right) = _figure(1, 2, height=3.2)
     for run in runs:
-        if run.log_weights is None:
-            raise ValueError("The draws of infer are equally weighted. Plot a result of run.")
+        assert run.log_weights is not None
         size = len(run.log_weights)
         logs = np.sort(run.log_weights[np.isfinite(run.log_weights)].astype(float))[::-1]
         style = {"color": "C0", "alpha": _opacity(runs)}
@@ -87,7 +88,7 @@ def evidence(results: Any) -> "Figure":
     else:
         runs = as_runs(results, "results")
         rows = [(f"run {index}", [run]) for index, run in enumerate(runs)]
-        rows = [*rows, ("pooled", runs)] if 1 < len(runs) <= 30 else [("pooled", runs)]
+        rows = (rows if len(runs) <= _MAX_ROWS else []) + [("pooled", runs)] * (len(runs) > 1)
     figure, (axes,) = _figure(1, 1, height=1.2 + 0.3 * len(rows))
     for row, (_, runs) in enumerate(rows):
         if len(runs) > 1:

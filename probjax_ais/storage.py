@@ -14,8 +14,8 @@ import numpy as np
 from probjax_ais.core.checkpoints import Directory
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.placement import Placement
-from probjax_ais.core.pytrees import PyTree, fields_of
-from probjax_ais.core.store import Store, is_key
+from probjax_ais.core.pytrees import PyTree, fields_of, is_key
+from probjax_ais.core.store import CheckpointError, Store
 
 
 def save(path: Directory, result: PyTree) -> None:
@@ -102,7 +102,9 @@ def _decode(node: Any, arrays: dict[str, Any]) -> Any:
             kind: Any = importlib.import_module(module) if is_ours else sys.modules.get(module)
             for part in name.split("."):
                 kind = getattr(kind, "__dict__", {}).get(part)
-            return _rebuild(kind, values)
+            if (rebuilt := _rebuild(kind, values)) is values and is_ours:
+                raise CheckpointError(f"The saved {name} has other fields than this release's.")
+            return rebuilt
         case {"dict": pairs}:
             return dict(_decode(pair, arrays) for pair in pairs)
         case {"ordered": pairs}:

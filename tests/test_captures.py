@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 
 import probjax_ais as pa
 from probjax_ais.core.packing import pack
-from tests.helpers import STAY, normal_prior, normals, sample
+from tests.helpers import KEY, STAY, normal_prior, normals, sample
 
 LEVEL = 1.0
 
@@ -69,3 +69,11 @@ def test_own_counters_and_traced_fields_do_not_recompile():
     before = jax.tree.structure(pack(Traced(1.0)))
     counted(0)
     assert jax.tree.structure(pack(Traced(2.0))) == before
+
+
+def test_an_observer_sees_rebound_data():
+    chain, factor = pa.random_walk()(lambda x: -(x**2)), 1.0
+    state, collect = chain.init(KEY, 0.0), {"factor": lambda state, info: factor}
+    for factor in (1.0, 2.0):
+        result = pa.run(KEY, chain, state, chain.init_params(state), 1, collect=collect)
+        assert result.trace["factor"] == factor

@@ -9,8 +9,8 @@ from jax.tree_util import Partial
 from scipy import special, stats
 
 import probjax_ais as pa
-from probjax_ais.inference.memory import safe_batch_size
 from probjax_ais.inference.tally import Moments
+from probjax_ais.population.batching import safe_batch_size
 from tests.helpers import G_LOG_Z, KEY, assert_estimates, normal_prior, normals, observe_two, walk
 
 pytestmark = pytest.mark.extended

@@ -58,6 +58,8 @@ def test_unsuitable_blackjax_algorithms_are_refused():
         hidden.step(KEY, hidden.init(KEY, jnp.ones(2)), {})
     with pytest.raises(TypeError, match="num_integration_steps"):
         from_blackjax(blackjax.hmc)
+    with pytest.raises(ValueError, match="needs proposal_logdensity_fn"):
+        from_blackjax(blackjax.irmh, proposal_distribution=jax.random.normal)
     with pytest.raises(TypeError, match="not yet called"):
         from_blackjax(blackjax.mala(normal_prior, 0.1))
 
@@ -107,8 +109,8 @@ def test_a_result_of_infer_keeps_its_draws_and_a_failure_is_refused(weighted):
     assert np.sum(np.diff(found) != 0) + 1 == len(np.unique(found))
     with pytest.raises(ValueError, match="Run 1 failed with STUCK"):
         to_arviz([weighted, weighted._replace(status=np.int32(pa.Status.STUCK))])
-    with pytest.raises(TypeError, match="must come from infer"):
-        to_arviz(weighted.state.particles)
+    with pytest.raises(TypeError, match="must be a result of infer"):
+        to_arviz(weighted.state)
 
 
 def test_plots_show_the_numbers_and_keep_names_as_text(weighted, replicates):

@@ -151,6 +151,28 @@ def test_data_are_inputs_unless_the_model_needs_their_values():
         np.testing.assert_allclose(found, stats.norm.logpdf([Y, Y + 1, np.nan * Y]).sum(1), 1e-5)
 
 
+def test_outside_values_that_change_are_never_stale():
+    scale, settings = 1.0, type("Settings", (), {})()
+
+    @handlers.scope(prefix="a")
+    def model(settings, y):
+        mean = sample("x", dist.Normal()) + getattr(settings, "shift", 0)
+        sample("y", dist.Normal(mean, scale), obs=y)
+
+    class Own:
+        sample = staticmethod(jax.random.normal)
+
+        def log_prob(self, x):
+            return -self.rate * x**2
+
+    own, density = Own(), jax.jit(lambda packed: packed(1.0))
+    for scale, settings.shift, own.rate in ((1.0, 0.0, 1.0), (2.0, 0.0, 2.0), (2.0, 1.0, 2.0)):
+        for given, shift in ((None, 0), (settings, settings.shift)):
+            found = from_numpyro(model, given, 3.0).loglikelihood({"a/x": 0.0})
+            np.testing.assert_allclose(found, stats.norm.logpdf(3, shift, scale), 1e-6)
+        assert density(pack(pa.prior(own).logprior)) == -own.rate
+
+
 def scaled(y):
     with handlers.scale(scale=0.5):
         sample("y", dist.Normal(sample("s", dist.Normal())), obs=y)

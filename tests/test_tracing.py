@@ -8,8 +8,16 @@ import numpy as np
 import pytest
 from jax.scipy import stats
 
-from probjax_ais.population.rewriting import call_rewritten
-from probjax_ais.tempering.support import has_full_support
+from probjax_ais.moves.batch import Columns
+from probjax_ais.population.layout import Layout
+from probjax_ais.population.particles import lift, lower
+from probjax_ais.population.rewriting import map_model
+from probjax_ais.tempering.full_support import has_full_support
+
+
+def call_rewritten(fn, x):
+    return lower(map_model(fn, lift(x), None))
+
 
 MATRIX = np.arange(6.0).reshape(2, 3)
 
@@ -94,3 +102,17 @@ def test_convolutions_and_their_gradients_get_one_layout_at_any_depth(name):
         np.testing.assert_allclose(found, expected, atol=1e-3)
     layouts = re.findall(r"dim_numbers = (\S.*?), window", rewritten.lower(xs).as_text())
     assert len(layouts) > 2 and len(set(layouts)) == 1
+
+
+def test_large_gradients_are_batched_and_stay_the_same():
+    rng = np.random.default_rng(0)
+    data, matrix = rng.normal(size=(3000, 2)), rng.normal(size=(2, 2100)).astype("f4")
+    term = lambda x: -jnp.sum(jnp.log1p((data @ x) ** 2))
+    layout = Layout.of(matrix.T)
+    evaluate = lambda matrix: Columns(matrix, layout, True, None).evaluate(term)
+    assert "scan" in str(jax.make_jaxpr(evaluate)(matrix))
+    assert "scan" not in str(jax.make_jaxpr(evaluate)(matrix[:, :512]))
+    (values,), (gradients,) = jax.jit(evaluate)(matrix)
+    inner = data @ matrix
+    np.testing.assert_allclose(values, -np.log1p(inner**2).sum(0), 1e-4)
+    np.testing.assert_allclose(gradients, -data.T @ (2 * inner / (1 + inner**2)), 1e-3, 0.05)

@@ -9,10 +9,10 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais.annealing.checks import check_ais
-from probjax_ais.core.checks import check_key, check_values, is_traced
+from probjax_ais.core.checks import check_key, check_values
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.run import run
-from probjax_ais.core.status import InferenceError, Status, or_else
+from probjax_ais.core.status import InferenceError, Status, has_failed, or_else
 from probjax_ais.population.particles import count
 from probjax_ais.tempering.kernel import Sampler
 
@@ -80,7 +80,7 @@ def bidirectional_bounds(
     _check_draws(prior_draws, posterior_draws)
     draws = prior_draws, posterior_draws
     bounds = _bound(key, check_ais(kernel), draws, params, schedule, params_schedule)
-    if throw and not is_traced(bounds.status) and bounds.status != Status.OK:
+    if throw and has_failed(bounds.status):
         raise InferenceError(bounds)
     return bounds
 

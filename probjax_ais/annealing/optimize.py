@@ -10,10 +10,17 @@ import numpy as np
 
 from probjax_ais.annealing.checks import check_ais
 from probjax_ais.annealing.survey import Ruler, anneal
-from probjax_ais.core.checks import check_count, check_key, is_traced
+from probjax_ais.core.checks import check_count, check_key
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.core.status import InferenceError, Status, first_failure, or_else
+from probjax_ais.core.status import (
+    InferenceError,
+    Status,
+    first_failure,
+    has_failed,
+    or_else,
+    unless_zero,
+)
 from probjax_ais.population.particles import count, draw_many
 from probjax_ais.tempering.kernel import Sampler
 
@@ -88,7 +95,7 @@ def optimize_schedule(
         check_count("num_steps", num_steps),
         check_count("num_particles", num_particles, minimum=2),
     )
-    if throw and not is_traced(result.status) and result.status != Status.OK:
+    if throw and has_failed(result.status):
         raise InferenceError(result)
     return result
 
@@ -130,7 +137,7 @@ def _optimize(
         play, first, (jax.random.split(key, num_rounds), sizes)
     )
     # A pilot without weight only tells nothing.
-    failures = jnp.where(statuses == Status.ZERO_WEIGHTS, jnp.int32(Status.OK), statuses).ravel()
+    failures = unless_zero(statuses).ravel()
     nothing_seen = first_failure({Status.ZERO_WEIGHTS: was_blind.all()})
     status = or_else(failures[jnp.argmax(failures != Status.OK)], nothing_seen)
     temperatures = jnp.where(status == Status.OK, ruler.divide(num_steps)[:num_steps], jnp.nan)

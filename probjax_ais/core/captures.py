@@ -54,6 +54,11 @@ def captures(function: Any) -> tuple[Hashable, ...]:
     return tuple(found)
 
 
+def opaque_methods(owner: Any, *names: str) -> list[Any]:
+    """Return these methods, if `owner` is no pytree and so has its numbers compiled in."""
+    return [getattr(owner, name) for name in names] if jax.tree_util.all_leaves([owner]) else []
+
+
 def _unwrap(function: Any) -> tuple[FunctionType | None, Any]:
     """Return the Python function that a call reaches, and its `self` unless that is traced."""
     while isinstance(function, functools.partial):

@@ -11,8 +11,8 @@ import numpy as np
 
 from probjax_ais.core import identity
 from probjax_ais.core.checks import check_values, is_traced
-from probjax_ais.core.pytrees import PyTree
-from probjax_ais.core.store import Store, is_key
+from probjax_ais.core.pytrees import PyTree, is_key
+from probjax_ais.core.store import Store
 
 Directory: TypeAlias = str | os.PathLike[str]
 

@@ -28,6 +28,11 @@ def check_count(name: str, value: Any, minimum: int = 1) -> int:
     return int(value)
 
 
+def check_batch_size(value: Any) -> int | None:
+    """`check_count` for `batch_size`, which may be None."""
+    return None if value is None else check_count("batch_size", value)
+
+
 def check_values(
     name: str, value: Any, holds: Callable[[np.ndarray], Any], requirement: str
 ) -> None:

@@ -10,8 +10,7 @@ import numpy as np
 from jax.tree_util import keystr
 
 from probjax_ais.core.packing import Packed
-from probjax_ais.core.pytrees import PyTree, fields_of
-from probjax_ais.core.store import is_key
+from probjax_ais.core.pytrees import PyTree, fields_of, is_key
 
 # Another machine, or number of devices, may round this many times differently.
 _ROUNDINGS = 32

@@ -10,10 +10,9 @@ from probjax_ais.core import placement, trace
 from probjax_ais.core.lanes import in_any_lane, in_this_lane
 from probjax_ais.core.pacing import Report
 from probjax_ais.core.packing import Packed
-from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, select, static
+from probjax_ais.core.pytrees import PyTree, fields_of, is_key, pytree_dataclass, select, static
 from probjax_ais.core.result import Result
 from probjax_ais.core.status import Status, first_failure, if_estimate, or_else
-from probjax_ais.core.store import is_key
 
 # The fields of a state or its info that progress bars and plots show.
 READINGS = "temperature", "time", "ess", "acceptance_rate"

@@ -1,7 +1,7 @@
 """Pass any object to a jitted function: its numbers as input, the rest as program."""
 
 import dataclasses
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
@@ -42,17 +42,19 @@ class Packed:
             return placement.call_model(self.unpack(), *args)
 
 
-def pack(value: Any) -> Packed:
-    """Wrap `value`, so that equal objects that differ in their numbers share a program."""
+def pack(value: Any, calls: Iterable[Any] = ()) -> Packed:
+    """Wrap `value`, so that equal objects that differ in their numbers share a program.
+
+    The program is renewed when a function in it, or one of `calls`, reads other outside values.
+    """
     if isinstance(value, Packed):
         return value
     leaves, structure = jax.tree.flatten(value)
-    numbers = tuple(leaf if _is_number(leaf) else None for leaf in leaves)
-    others = tuple(None if _is_number(leaf) else _hashable(leaf) for leaf in leaves)
+    numbers = tuple(leaf if is_number(leaf) else None for leaf in leaves)
+    others = tuple(None if is_number(leaf) else _hashable(leaf) for leaf in leaves)
+    functions = filter(callable, (value, *(x for x in leaves if x is not value), *calls))
     # Structures of unlike registered dataclasses can compare equal; their hashes differ.
-    return Packed(
-        numbers, others, structure, (hash(structure), captures(value) if callable(value) else ())
-    )
+    return Packed(numbers, others, structure, (hash(structure), *map(captures, functions)))
 
 
 def pack_function(name: str, function: Any) -> Packed:
@@ -62,8 +64,8 @@ def pack_function(name: str, function: Any) -> Packed:
     return pack(function)
 
 
-def _is_number(leaf: Any) -> bool:
-    # Python flags steer control flow, so they stay in the program.
+def is_number(leaf: Any) -> bool:
+    """Whether `pack` makes a leaf an input. Python flags steer control flow, so they are not."""
     return isinstance(leaf, _NUMBERS) and not isinstance(leaf, bool)
 
 

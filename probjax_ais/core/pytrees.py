@@ -49,6 +49,11 @@ def select(condition: ArrayLike, if_true: T, if_false: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
+def is_key(leaf: Any) -> bool:
+    """Whether `leaf` is an array of typed random keys."""
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+
+
 def fields_of(record: Any) -> dict[str, Any]:
     """Return the named entries of a mapping, named tuple or dataclass; else nothing."""
     if isinstance(record, Mapping):

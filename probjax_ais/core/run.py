@@ -16,7 +16,7 @@ from probjax_ais.core.pacing import pace
 from probjax_ais.core.packing import pack
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.result import Result
-from probjax_ais.core.status import InferenceError, Status
+from probjax_ais.core.status import InferenceError, has_failed
 from probjax_ais.core.trace import Collect, as_observers
 
 _NO_ADAPTATION = Adaptor()
@@ -105,7 +105,7 @@ def run(
     else:
         last = pace(loop.advance, job, loop.start(job, state, params), style, store)
         result = loop.conclude(job, last)
-    if throw and not is_traced(result.status) and int(result.status) != Status.OK:
+    if throw and has_failed(result.status):
         explained = hasattr(kernel, "explain") and not is_traced(result.state)
         raise InferenceError(result, kernel.explain(result.state) if explained else "")
     return result

@@ -6,7 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
+
+from probjax_ais.core.checks import is_traced
 
 
 class Status(enum.IntEnum):
@@ -142,7 +145,7 @@ _MESSAGES = {
         "update cannot weigh it. Call infer with the new likelihood."
     ),
 }
-BLAMES_A_PARTICLE = (
+_BLAMES_A_PARTICLE = (
     Status.INVALID_DENSITY,
     Status.OUTSIDE_SUPPORT,
     Status.INVALID_MOVE,
@@ -163,10 +166,26 @@ def or_else(status: ArrayLike, other: ArrayLike) -> jax.Array:
     return jnp.where(jnp.equal(status, Status.OK), other, status).astype(jnp.int32)
 
 
+def unless_zero(status: ArrayLike) -> jax.Array:
+    """Return `status`, but OK for `ZERO_WEIGHTS`, since Z = 0 is an estimate like any other."""
+    return jnp.where(jnp.equal(status, Status.ZERO_WEIGHTS), jnp.int32(Status.OK), status)
+
+
 def if_estimate(status: ArrayLike, value: ArrayLike) -> jax.Array:
-    """Return `value` if the run gave an estimate, which may be Z = 0; and otherwise NaN."""
-    is_estimate = jnp.equal(status, Status.OK) | jnp.equal(status, Status.ZERO_WEIGHTS)
-    return jnp.where(is_estimate, value, jnp.nan)
+    """Return `value` if the run gave an estimate, and otherwise NaN."""
+    return jnp.where(unless_zero(status) == Status.OK, value, jnp.nan)
+
+
+def has_failed(status: Any) -> bool:
+    """Whether a status is known, and is not OK."""
+    return not is_traced(status) and int(status) != Status.OK
+
+
+def blame(status: Any, offender: Any) -> str:
+    """Return a sentence that shows the offending particle, if this status has one."""
+    with np.printoptions(threshold=32):
+        shown = f"One such particle is {jax.device_get(offender)!s}."
+    return shown if int(status) in _BLAMES_A_PARTICLE else ""
 
 
 class InferenceError(RuntimeError):

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 FORMAT_VERSION = 1
@@ -116,11 +115,6 @@ class Store:
             match = re.fullmatch(rf"{_PREFIX}_(\d+)(\.orbax-checkpoint-tmp.*)?", path.name)
             if match and (match[2] or int(match[1]) < self._serial):
                 shutil.rmtree(path, ignore_errors=True)  # The next write tries again.
-
-
-def is_key(leaf: Any) -> bool:
-    """Whether `leaf` is an array of typed random keys."""
-    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
 def _seal(record: dict[str, Any]) -> int:

@@ -6,7 +6,7 @@ from functools import partial
 import jax
 
 from probjax_ais.core import placement
-from probjax_ais.core.checks import check_count
+from probjax_ais.core.checks import check_batch_size
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, get_field
@@ -35,8 +35,7 @@ def expectation(
         >>> float(expectation(state, jnp.square))
         5.0
     """
-    if batch_size is not None:
-        check_count("batch_size", batch_size)
+    batch_size = check_batch_size(batch_size)
     population = get_field(state, "particles", "state")
     log_weights = get_field(state, "log_weights", "state")
     if log_weights.ndim != 1:

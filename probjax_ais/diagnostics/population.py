@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from probjax_ais.core import placement
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.pytrees import PyTree, is_key
 from probjax_ais.population import weights
 from probjax_ais.population.particles import count
 
@@ -78,7 +78,7 @@ def _count_distinct(particles: PyTree) -> jax.Array:
     size = count(particles)
     groups = jnp.zeros(size, jnp.int32)
     for leaf in jax.tree.leaves(particles):
-        if jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
+        if is_key(leaf):
             leaf = jax.random.key_data(leaf)
         groups, _ = jax.lax.scan(_refine, groups, leaf.reshape(size, -1).T)
     return jnp.max(groups) + 1

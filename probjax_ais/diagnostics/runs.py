@@ -49,7 +49,7 @@ def pooled_evidence(runs: list[Run]) -> tuple[float, float]:
         return float(peak), float(stderrs[0]) if len(runs) == 1 else np.nan
     mean, spread = map(float, summarize_replicates(logs - peak, log=True))
     # The spread of a few runs can be tiny by chance, so their own errors set a floor.
-    own = np.linalg.norm(np.exp(logs - peak - mean) * stderrs) / len(runs)
+    own = np.linalg.norm((np.exp(logs - peak - mean) * stderrs)[np.isfinite(logs)]) / len(runs)
     return float(peak + mean), float(np.fmax(spread, own))
 
 
@@ -58,10 +58,13 @@ def as_runs(results: Any, name: str = "result") -> list[Run]:
     if type(results) in (list, tuple) and results:
         return [run for result in results for run in as_runs(result, name)]
     population = results.state if isinstance(results, Result) else results
-    if not (hasattr(population, "particles") and hasattr(results, "log_evidence")):
+    # A bare state does not say whether its run finished.
+    if not (hasattr(population, "particles") and hasattr(results, "log_evidence")) or hasattr(
+        results, "ledger"
+    ):
         raise TypeError(
-            f"{name} must come from infer, or from run with smc, ais or diffusion_smc; or be a "
-            f"list of such. Got a {type(population).__name__}."
+            f"{name} must be a result of infer, or of run with smc, ais or diffusion_smc; or be a "
+            f"list of such. Got a {type(results).__name__}."
         )
     if is_traced(results):
         raise TypeError(f"{name} is being traced. Return it from jit or vmap first.")
@@ -84,7 +87,8 @@ def as_runs(results: Any, name: str = "result") -> list[Run]:
 
 def _run(particles: PyTree, log_weights: Any, evidence: Any, ending: Any, trace: Any) -> Run:
     # In the rows after a run has stopped the info is NaN, which tells even if it was thinned.
-    count = ending[1] if "ess" not in trace else np.sum(~np.isnan(trace["ess"]))
+    infos = [trace[field] for field in ("ess", "acceptance_rate") if field in trace]
+    count = np.sum(~np.isnan(infos[0])) if infos else ending[1]
     stages = {
         field: trace[field][:count].mean(axis=tuple(range(1, trace[field].ndim)))
         for field in READINGS

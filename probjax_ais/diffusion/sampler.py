@@ -1,6 +1,5 @@
 """`diffusion_smc`: checks of its arguments, and the contract's methods around its step."""
 
-import dataclasses
 from functools import partial
 from typing import Any, Literal
 
@@ -11,15 +10,21 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from probjax_ais.core import placement
-from probjax_ais.core.captures import captures
-from probjax_ais.core.checks import check_count, check_fraction, check_key, is_traced
+from probjax_ais.core.captures import opaque_methods
+from probjax_ais.core.checks import (
+    check_batch_size,
+    check_count,
+    check_fraction,
+    check_key,
+    is_traced,
+)
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives
 from probjax_ais.core.lanes import in_any_lane, in_this_lane
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, select, static
-from probjax_ais.core.status import BLAMES_A_PARTICLE, Status, first_failure, or_else
+from probjax_ais.core.status import Status, blame, first_failure, or_else
 from probjax_ais.diffusion.state import DiffusionInfo, DiffusionState, Ledger
 from probjax_ais.diffusion.steering import Scene, Steering, Stride
 from probjax_ais.diffusion.step import Outcome, idle_info, keep_last_good, take_step
@@ -125,10 +130,7 @@ class DiffusionSampler:
         """Say where a run stopped, and name a particle that is to blame."""
         state = jax.device_get(state)
         details = f"It stopped at time {state.time!s}, on a grid of {len(self.times) - 1} steps."
-        if state.status in BLAMES_A_PARTICLE:
-            shown = np.array2string(np.asarray(state.ledger.offender), threshold=32)
-            details += f" One such particle is {shown}."
-        return details
+        return f"{details} {blame(state.status, state.ledger.offender)}"
 
     @partial(jax.jit, static_argnums=3)
     def _init(self, key: jax.Array, place: Placement | None, size: int) -> DiffusionState:
@@ -201,16 +203,13 @@ def diffusion_smc(
             f"a {type(guide).__name__}."
         )
     check_fraction("resampling_threshold", resampling_threshold, allow_one=True)
-    packed, times = pack(guide), jnp.asarray(times, float)
-    if jax.tree_util.all_leaves([guide.schedule]):  # Then its numbers are part of the program.
-        fingerprint = packed.fingerprint, captures(guide.schedule.scales)
-        packed = dataclasses.replace(packed, fingerprint=fingerprint)
+    packed, times = pack(guide, opaque_methods(guide.schedule, "scales")), jnp.asarray(times, float)
     _check_times(packed, times)
     return DiffusionSampler(
         guide=packed,
         times=times,
         selection=Selection(pack_function("resampling", resampling), resampling_threshold),
-        batch_size=None if batch_size is None else check_count("batch_size", batch_size),
+        batch_size=check_batch_size(batch_size),
         reject_nan=rejects_nan(on_nan),
     )
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import select
-from probjax_ais.core.status import Status, first_failure
+from probjax_ais.core.status import Status, first_failure, unless_zero
 from probjax_ais.diffusion.state import DiffusionInfo, DiffusionState
 from probjax_ais.diffusion.steering import Move, Scene, Steering
 from probjax_ais.population import weights
@@ -72,7 +72,7 @@ def idle_info(state: DiffusionState) -> DiffusionInfo:
 
 def keep_last_good(old: DiffusionState, new: DiffusionState) -> DiffusionState:
     """Undo a step that failed. An estimate of Z = 0 is good, though it ends the run."""
-    is_good = (new.status == Status.OK) | (new.status == Status.ZERO_WEIGHTS)
+    is_good = unless_zero(new.status) == Status.OK
     ledger = old.ledger._replace(offender=new.ledger.offender)
     return select(is_good, new, old._replace(status=new.status, ledger=ledger))
 
@@ -94,16 +94,7 @@ def _reweight(
     """Put a new twist in place of the old."""
     factors = log_twist - state.ledger.log_twist
     product = multiply(state.log_weights, factors, state.nan_share, reject_nan)
-    log_evidence, remainder = weights.add_exactly(
-        state.log_evidence, state.ledger.evidence_remainder, product.log_gain
-    )
-    new = state._replace(
-        log_weights=product.log_weights,
-        log_evidence=log_evidence,
-        nan_share=product.nan_share,
-        ledger=state.ledger._replace(evidence_remainder=remainder),
-    )
-    return new, product
+    return product.onto(state), product
 
 
 def _conclude(

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from probjax_ais.core.checks import check_count, check_key, is_traced
+from probjax_ais.core.checks import check_batch_size, check_count, check_key, is_traced
 from probjax_ais.core.derivatives import refuse_derivatives
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.result import Result
-from probjax_ais.core.status import InferenceError, Status
+from probjax_ais.core.status import InferenceError, Status, has_failed
 from probjax_ais.inference.result import Inference
 from probjax_ais.population import particles as population
 from probjax_ais.population import weights
@@ -85,7 +85,7 @@ def evidence_gradient(
         )
     if jnp.ndim(posterior.status):
         raise ValueError("posterior is a batch of results. Map over them with jax.vmap.")
-    if not is_traced(posterior.status) and posterior.status != Status.OK:
+    if has_failed(posterior.status):
         raise InferenceError(posterior)
     functions = {"logprior": logprior, "loglikelihood": loglikelihood, "sample_prior": sample_prior}
     gradient, edge_moves = _estimate(
@@ -94,7 +94,7 @@ def evidence_gradient(
         hyperparameters,
         (*sample, posterior.status),
         check_count("num_prior_draws", num_prior_draws),
-        None if batch_size is None else check_count("batch_size", batch_size),
+        check_batch_size(batch_size),
     )
     if not is_traced(edge_moves) and edge_moves:
         raise ValueError(

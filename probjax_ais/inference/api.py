@@ -12,7 +12,13 @@ from jax.sharding import Mesh
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style, is_watched
 from probjax_ais.core.checkpoints import Checkpoints, Directory
-from probjax_ais.core.checks import check_count, check_key, check_values, is_traced
+from probjax_ais.core.checks import (
+    check_batch_size,
+    check_count,
+    check_key,
+    check_values,
+    is_traced,
+)
 from probjax_ais.core.pacing import pace
 from probjax_ais.core.packing import pack, pack_function
 from probjax_ais.core.pytrees import PyTree
@@ -66,15 +72,18 @@ def infer(
         sample_prior: Maps a key to one draw of the prior.
         tolerance: The wanted standard error of log Z.
         max_evaluations: The most evaluations of the likelihood or its gradient to spend. If
-            they run out first, the error bar is wider, and there is a warning.
+            they run out first, the error bar is wider, and there is a warning. A move of yours
+            or of BlackJAX counts as two, whatever it takes.
         num_draws: How many posterior draws to return.
         support: Declarations from `probjax_ais.support`, structured like a particle. Bounds
             work without them, but more slowly. A `prior` of NumPyro distributions brings its own.
+            A move of yours or of BlackJAX sees your own coordinates, and ignores these.
         move: Any move, in place of the default: HMC, or `pcn` if there is no usable gradient.
             With one of your own, the runs start from the prior unless it has `any_path=True`.
         reference: A density of your own to anneal from. A fitted one replaces it only if it
             is clearly better.
         plan: The plan of an earlier result, to replay with no pilot. That is unbiased for Z.
+            It overrides `tolerance`, `max_evaluations` and `num_particles`.
         num_particles: The size of a pilot's population, and of each batch of runs.
         batch_size: Evaluate the model at no more than this many particles at once. By
             default, as many as keep its largest array within 2**23 entries.
@@ -95,8 +104,8 @@ def infer(
     """
     check_key(key)
     size = check_budget(tolerance, max_evaluations, num_particles, plan)
-    if support is None and isinstance(logprior, JointDensity):
-        support = logprior.support
+    if support is None and isinstance(density := pack(logprior).unpack(), JointDensity):
+        support = density.support
     request = Request(
         logprior=pack_function("logprior", logprior),
         loglikelihood=pack_function("loglikelihood", loglikelihood),
@@ -106,7 +115,7 @@ def infer(
         reference=None if reference is None else _pack_reference(reference),
         num_draws=check_count("num_draws", num_draws),
         num_particles=size,
-        batch_size=None if batch_size is None else check_count("batch_size", batch_size),
+        batch_size=check_batch_size(batch_size),
         reject_nan=rejects_nan(on_nan),
     )
     place, limits = placement.choose(mesh, size), (_as_float(tolerance), _as_float(max_evaluations))

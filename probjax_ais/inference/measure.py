@@ -11,7 +11,7 @@ from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.lanes import when
 from probjax_ais.core.pytrees import PyTree, select
 from probjax_ais.core.run import run
-from probjax_ais.core.status import Status
+from probjax_ais.core.status import Status, unless_zero
 from probjax_ais.inference.bridge import Source
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.schedule import Schedule
@@ -172,11 +172,9 @@ def _read(
     assert state.cache is not None
     values, log_weights = state.cache.evaluation.values, state.raw_log_weights
     ends = Ends(state.particles, log_weights, values[1], values[-1], problem.pool_of(state))
-    # A batch with no weight is an estimate like any other.
-    status = jnp.where(state.status == Status.ZERO_WEIGHTS, jnp.int32(Status.OK), state.status)
     is_imprecise = sampler.finalize(state).status == Status.PRECISION_LOST
     return ends, Health(
-        status,
+        unless_zero(state.status),
         state.ledger.offender,
         state.nan_share,
         is_imprecise,

@@ -1,7 +1,6 @@
-"""What draws of the prior tell before any annealing: a wrong sampler, or a useless gradient."""
+"""Whether a sampler and a log density describe the same law."""
 
 import math
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +8,8 @@ import jax.numpy as jnp
 from probjax_ais.adaptation.metric import rough_variances
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.inference.model import Law, wrap
-from probjax_ais.moves.batch import Columns, Rows
-from probjax_ais.moves.density import Density, PlainDensity, scalar
+from probjax_ais.moves.batch import Rows
+from probjax_ais.moves.density import PlainDensity, scalar
 from probjax_ais.moves.ensemble import Starts, Task
 from probjax_ais.moves.params import MoveParams
 from probjax_ais.moves.random_walk import random_walk
@@ -52,22 +51,3 @@ def is_mismatched(key: jax.Array, law: Law, draws: PyTree, batch_size: int | Non
     ]
     signs = jnp.nan_to_num(jnp.sign(jnp.concatenate(changes)))
     return jnp.any(jnp.abs(signs.sum(axis=1)) > _MAX_SCORE * jnp.sqrt(jnp.abs(signs).sum(axis=1)))
-
-
-def has_reverse_mode(function: Callable[[PyTree], jax.Array], position: PyTree) -> bool:
-    """Whether JAX can differentiate `function`, which it must be able to evaluate."""
-    jax.eval_shape(function, position)
-    try:
-        jax.eval_shape(jax.grad(function), position)
-    except (NotImplementedError, TypeError, ValueError):
-        return False
-    return True
-
-
-def has_usable_gradient(density: Density, draws: PyTree, batch_size: int | None) -> jax.Array:
-    """Whether the gradient is finite at most of the draws where the density is."""
-    layout = Layout.of(draws)
-    evaluation = density.evaluate(Columns(layout.to_columns(draws), layout, True, batch_size))
-    live = jnp.isfinite(sum(evaluation.values))
-    is_finite = jnp.isfinite(sum(evaluation.gradients)).all(axis=0)
-    return 2 * jnp.sum(live & is_finite) >= jnp.sum(live)

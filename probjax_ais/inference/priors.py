@@ -10,13 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial, keystr
 
+from probjax_ais.core.captures import opaque_methods
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.packing import Packed, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.inference.supports import Support, interval, periodic
 from probjax_ais.population.particles import draw_many
 
-_NUM_PROBES = 64
+_METHODS, _NUM_PROBES = ("sample", "log_prob"), 64
 
 
 class Prior(NamedTuple):
@@ -60,7 +61,9 @@ def prior(distributions: PyTree) -> Prior:
                 f"distributions{keystr(path)} must have sample and log_prob methods that work on "
                 f"JAX arrays, as numpyro.distributions.Normal(0, 1) does, but got {part!r}."
             )
-    density = JointDensity(tuple(pack(part) for _, part in named), structure)
+    density = JointDensity(
+        tuple(pack(part, opaque_methods(part, *_METHODS)) for _, part in named), structure
+    )
     if not is_traced(probes := _probe(density)):
         for (path, _), draws in zip(named, density.structure.flatten_up_to(probes), strict=True):
             _check_draws(f"distributions{keystr(path)}", draws)
@@ -97,7 +100,7 @@ class JointDensity:
 
 
 def _is_distribution(node: Any) -> bool:
-    methods = (getattr(node, name, None) for name in ("sample", "log_prob"))
+    methods = (getattr(node, name, None) for name in _METHODS)
     return all(map(callable, methods)) and not isinstance(node, type)
 
 

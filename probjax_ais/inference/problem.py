@@ -64,6 +64,11 @@ class Problem:
         """How many points a reference is fitted to."""
         return pool_size(self.layout.size, self.num_particles)
 
+    @property
+    def posterior(self) -> PosteriorPath:
+        """The path from the prior."""
+        return PosteriorPath(pack(self.prior), pack(self.likelihood))
+
     def blank_pool(self) -> Pool | None:
         """Return room for the points that a reference is fitted to, if references are allowed."""
         return Pool.blank(self.layout.size, self.pool_size) if self.allows_references else None
@@ -77,11 +82,10 @@ class Problem:
 
     def path(self, source: Source) -> Any:
         """Return the path from `source` to the posterior."""
-        posterior = PosteriorPath(pack(self.prior), pack(self.likelihood))
         if not self.allows_references:
-            return posterior
+            return self.posterior
         circles = self.prior.circles(self.layout)
-        return Bridge(posterior, source, self.own, circles, self.anchor, self.has_likelihood)
+        return Bridge(self.posterior, source, self.own, circles, self.anchor, self.has_likelihood)
 
     def sampler(self, make: Any, source: Source, **options: Any) -> Sampler:
         """Call `smc` or `ais` for this source. `screen` sees to NaN."""
@@ -105,14 +109,8 @@ class Problem:
 
     def probe(self, particles: PyTree) -> jax.Array:
         """Return the log densities of the model and the user's reference at a few particles."""
-        target = PosteriorPath(pack(self.prior), pack(self.likelihood)).at(
-            jnp.ones(()), self.anchor
-        )
-        functions: list[Any] = [
-            target.logprior,
-            target.loglikelihood,
-            *([self.own] if self.own else []),
-        ]
+        target = self.posterior.at(jnp.ones(()), self.anchor)
+        functions: list[Any] = [target.logprior, target.loglikelihood, *filter(None, [self.own])]
         return probe_densities(functions, particles)
 
     def screen(self, state: SamplerState, source: Source) -> SamplerState:

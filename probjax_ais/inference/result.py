@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.core.status import BLAMES_A_PARTICLE, InferenceError, Status
+from probjax_ais.core.status import InferenceError, Status, blame, has_failed
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.supports import Support
@@ -50,9 +50,9 @@ class Inference:
             exponential over replays, since leaving out the failed ones would be a bias.
         status: The `Status` code, shape ().
         plan: The frozen final round of `infer`; None from `update` and `map_problems`.
-        num_evaluations: Of the likelihood or its gradient, pilots included, as a float.
-        num_effective_draws: How many independent draws the particles are worth.
-        nan_share: The share of the prior's draws that `on_nan="reject"` gave zero weight.
+        num_evaluations: Of the likelihood or its gradient, pilots included: a float of shape ().
+        num_effective_draws: How many independent draws the particles are worth, shape ().
+        nan_share: The share of the prior's draws that `on_nan="reject"` gave zero weight, shape ().
         offender: After a failure that one particle caused, that particle.
         traits: Internal: what `update` needs to know of the model.
     """
@@ -111,10 +111,9 @@ class Inference:
 
 
 def raise_failure(result: Inference) -> None:
-    """Raise `InferenceError` unless the status, which must be known, is OK."""
-    if (status := Status(int(result.status))) != Status.OK:
-        blame = f"One such particle is {jax.device_get(result.offender)!s}."
-        raise InferenceError(result, blame if status in BLAMES_A_PARTICLE else "")
+    """Raise `InferenceError` if the status is known, and is not OK."""
+    if has_failed(result.status):
+        raise InferenceError(result, blame(result.status, result.offender))
 
 
 def _method(plan: Plan | None) -> str:

@@ -11,7 +11,7 @@ from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.inference import prior_checks
 from probjax_ais.inference.autopilot import Autopilot
-from probjax_ais.inference.memory import safe_batch_size
+from probjax_ais.inference.gradient_checks import has_reverse_mode, has_usable_gradient
 from probjax_ais.inference.model import Law, Likelihood, Skeleton, supports_of_leaves
 from probjax_ais.inference.problem import Problem, pool_size
 from probjax_ais.moves.batch import Rows
@@ -21,6 +21,7 @@ from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
 from probjax_ais.population import weights
+from probjax_ais.population.batching import safe_batch_size
 from probjax_ais.population.layout import Layout
 from probjax_ais.tempering.posterior import PosteriorPath
 
@@ -97,9 +98,9 @@ def set_up(key: jax.Array, request: Request) -> Setup:
     probes = jax.tree.map(lambda leaf: leaf[:NUM_GRADIENT_PROBES], sample.draws)
     anchor = path.find_anchor(Rows(probes, batch_size))
     lacks_gradient, num_evaluations = jnp.array(False), 0
-    if move is None and prior_checks.has_reverse_mode(logposterior, prior.strip(particle)):
+    if move is None and has_reverse_mode(logposterior, prior.strip(particle)):
         target = path.at(jnp.ones(()), anchor)
-        lacks_gradient = ~prior_checks.has_usable_gradient(target, probes, batch_size)
+        lacks_gradient = ~has_usable_gradient(target, probes, batch_size)
         move, num_evaluations = Autopilot(~lacks_gradient, True), NUM_GRADIENT_PROBES
     elif move is None:
         move, lacks_gradient = Autopilot(jnp.array(False), False), jnp.array(True)

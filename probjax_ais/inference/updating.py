@@ -14,11 +14,10 @@ from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
 from probjax_ais.core.run import run
-from probjax_ais.core.status import Status, first_failure, if_estimate, or_else
-from probjax_ais.inference.memory import safe_batch_size
-from probjax_ais.inference.prior_checks import has_reverse_mode
+from probjax_ais.core.status import Status, first_failure, has_failed, if_estimate, or_else
+from probjax_ais.inference.gradient_checks import has_reverse_mode
 from probjax_ais.inference.result import Inference, raise_failure
-from probjax_ais.inference.revival import has_missed_mass
+from probjax_ais.inference.revival import has_missed_mass, scout
 from probjax_ais.inference.supports import Support
 from probjax_ais.moves.batch import Rows
 from probjax_ais.moves.crank_nicolson import pcn
@@ -27,6 +26,7 @@ from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.hamiltonian import hmc
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
+from probjax_ais.population.batching import safe_batch_size
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.paths import geometric_path
 from probjax_ais.tempering.posterior import PosteriorPath
@@ -34,13 +34,15 @@ from probjax_ais.tempering.samplers import smc
 from probjax_ais.tempering.state import SamplerInfo, SamplerState
 
 _TARGET_ESS, _TARGET_CORRELATION, _MAX_MOVES, _MAX_STEPS = 0.9, 0.1, 100, 2000
-_SCOUT_ESS, _SCOUT_CORRELATION, _MAX_SCOUT_MOVES = 0.7, 0.6, 20
 _PARTICLES_PER_DENSE_COORDINATE = 20
 _NUM_PROBES = 16
 
 
 class _Lineage(NamedTuple):
-    """The old draw that each particle descends from, and whether the last moves forgot it."""
+    """The old draw that each particle descends from, and whether the last moves forgot it.
+
+    They did if they took under half their cap on average, so that neither half reached it.
+    """
 
     founders: jax.Array
     has_mixed: jax.Array
@@ -87,6 +89,7 @@ def update(
         old_loglikelihood: Likewise. It is checked against `result.loglikelihoods`.
         new_loglikelihood: That of all the data that now count.
         move: Any move that uses only `target(x)`. By default HMC, or `pcn` without a gradient.
+            If the result is traced and its gradient was NaN, pass `pcn()` yourself.
         num_copies: The population is this many times the number of draws.
         on_nan: Whether a NaN of the new likelihood at a draw is a failure or counts as zero.
         throw: Whether to raise on failure. Under a trace, check the status instead.
@@ -97,7 +100,7 @@ def update(
     check_key(key)
     if not isinstance(result, Inference) or jnp.ndim(result.status):
         raise TypeError(f"result must be one result of infer or update, but got {result!r}.")
-    if not is_traced(result.status) and int(result.status) != Status.OK:
+    if has_failed(result.status):
         raise ValueError(f"A result that has failed cannot be updated: {result!r}.")
     prior = pack(_Declared(pack_function("logprior", logprior), result.traits.supports))
     old = PosteriorPath(prior, pack_function("old_loglikelihood", old_loglikelihood))
@@ -113,7 +116,7 @@ def update(
         bool(lacks_gradient),
         on_nan,
     )
-    if throw and not is_traced(carried.status):
+    if throw:
         raise_failure(carried)
     return carried
 
@@ -163,7 +166,7 @@ def _carry(
     def follow(carry: PyTree, state: PyTree, params: PyTree, info: SamplerInfo) -> PyTree:
         tuning_state, lineage, num_moves = carry
         tuning_state, params = tuning.update(tuning_state, state, params, info)
-        lineage = _Lineage(lineage.founders[info.ancestors], info.num_moves < _MAX_MOVES)
+        lineage = _Lineage(lineage.founders[info.ancestors], info.num_moves < _MAX_MOVES / 2)
         return (tuning_state, lineage, num_moves + info.num_moves), params
 
     def begin(state: PyTree, params: PyTree) -> PyTree:
@@ -178,7 +181,7 @@ def _carry(
     chosen = jax.random.choice(pick_key, size, (count,), replace=False)
     particles = population.take(ran.state.particles, chosen)
     log_evidence = result.log_evidence + ran.state.log_evidence
-    scouts, scout_cost = _scout(scout_key, result.traits.prior_draws, new, anchor, move, batch_size)
+    scouts, scout_cost = scout(scout_key, result.traits.prior_draws, new, anchor, move, batch_size)
     both = jax.tree.map(lambda *x: jnp.concatenate(x), particles, scouts.particles)
     before, after = (_loglikelihoods(side, both, anchor, batch_size) for side in (old, new))
     gains = after - jnp.where(jnp.isnan(before), -jnp.inf, before)
@@ -213,39 +216,6 @@ def _fitted(kernel: Sampler, state: SamplerState) -> PyTree:
     if "inverse_mass_matrix" not in fields_of(params):
         return params
     return particle_adaptor().update(None, state, params, None)[1]
-
-
-def _scout(
-    key: jax.Array,
-    prior_draws: PyTree,
-    path: PosteriorPath,
-    anchor: PyTree,
-    move: Any,
-    batch_size: int | None,
-) -> tuple[SamplerState, Any]:
-    """Return the end of a small run from the prior, and its number of evaluations."""
-    kernel = smc(
-        path.logprior,
-        path.loglikelihood,
-        move=move,
-        target_ess=_SCOUT_ESS,
-        target_correlation=_SCOUT_CORRELATION,
-        num_mcmc_steps=_MAX_SCOUT_MOVES,
-        batch_size=batch_size,
-        on_nan="reject",
-    )
-    state, tuning = kernel.init(key, prior_draws), kernel.default_adaptation()
-    ran = run(
-        key,
-        kernel,
-        state,
-        kernel.init_params(state),
-        _MAX_STEPS,
-        adaptor=tuning,
-        collect="num_moves",
-    )
-    cost = kernel.mutation.move.num_evaluations(ran.params, anchor)
-    return ran.state, len(state.log_weights) * (1 + cost * jnp.nansum(ran.trace["num_moves"]))
 
 
 def _errors(result: Inference, lineage: _Lineage) -> tuple[jax.Array, jax.Array]:

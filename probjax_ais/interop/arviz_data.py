@@ -89,7 +89,10 @@ def _check(runs: list[Run], model: Any, log_likelihood: bool) -> None:
 
 def _equally_weighted(run: Run, seed: int) -> PyTree:
     if run.log_weights is None:
-        rows = np.column_stack([x.reshape(len(x), -1) for x in jax.tree.leaves(run.particles)])
+        leaves = jax.tree.leaves(run.particles)
+        if not any(leaf.dtype.kind == "f" for leaf in leaves):  # Equal draws need not be copies.
+            return run.particles
+        rows = np.column_stack([leaf.reshape(len(leaf), -1) for leaf in leaves])
         _, firsts, kinds = np.unique(rows, return_index=True, return_inverse=True, axis=0)
         order = np.argsort(firsts[kinds.ravel()], kind="stable")
     else:  # This keeps the order of the particles, in which relatives are neighbours.

@@ -22,6 +22,8 @@ from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
 from probjax_ais.moves.chain import status_at
 from probjax_ais.moves.density import LogDensity, scalar
+from probjax_ais.moves.ensemble import Probe
+from probjax_ais.moves.mapped import MappedMove
 from probjax_ais.moves.params import make_params
 from probjax_ais.population.layout import Layout
 
@@ -39,7 +41,7 @@ def from_blackjax(
 
     The move's params are a dict with the algorithm's `step_size` (or `sigma`), shape (), and its
     `inverse_mass_matrix`, shape (d,) or (d, d), if it has them. Both may be left out, and the
-    default adaptation tunes both.
+    default adaptation tunes both. A dense metric brings `half_factors`, as in `MoveParams`.
 
     Args:
         algorithm: Such as `blackjax.nuts`, not yet called; or a function of your own,
@@ -77,11 +79,17 @@ def from_blackjax(
     except TypeError as error:
         names = list(signature.parameters)[1:]
         raise TypeError(f"The algorithm's parameters are {names}: {error}.") from None
+    if "proposal_distribution" in parameters and parameters.get("proposal_logdensity_fn") is None:
+        raise ValueError(
+            "An independent proposal needs proposal_logdensity_fn. Without it BlackJAX takes the "
+            "proposal for symmetric, which would bias log Z."
+        )
     counts: dict[str, Any] = {
         name: x for name, x in parameters.items() if isinstance(x, int | np.integer)
     }
     others = {name: pack(x) for name, x in parameters.items() if name not in counts}
-    return BlackjaxMove(pack(factory), tuned, others, target_acceptance, (*counts.items(),), module)
+    recipe = _Recipe(pack(factory), tuned, others, target_acceptance, (*counts.items(),), module)
+    return BlackjaxMove(pack(recipe))
 
 
 def _suitable_module(made: Any) -> str | None:
@@ -105,8 +113,25 @@ def _is_tunable(name: str, value: Any) -> bool:
 
 
 @pytree_dataclass
-class BlackjaxMove:
-    """See `from_blackjax`. An entry of `tuned` is None unless the user gave it."""
+class BlackjaxMove(MappedMove):
+    """See `from_blackjax`. Its params need no chain to be started."""
+
+    def __call__(self, target: LogDensity) -> "BlackjaxChain":
+        """Return the kernel of a single chain that targets the log density `target`."""
+        return self.move(target)
+
+    def params_for(self, particles: PyTree, overrides: dict[str, Any], probe: Probe) -> PyTree:
+        return self.move.unpack().params(Layout.of(particles), overrides)
+
+    def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
+        tuned = self.move.unpack().tuned
+        is_free = _METRIC in tuned and not jax.tree.leaves(tuned)  # The user gave no scale.
+        return {_METRIC: rough_variances(particles)} if is_free else {}
+
+
+@pytree_dataclass
+class _Recipe:
+    """How to make the algorithm. An entry of `tuned` is None unless the user gave it."""
 
     factory: Packed
     tuned: dict[str, Any]
@@ -116,7 +141,6 @@ class BlackjaxMove:
     module: str | None = static()
 
     def __call__(self, target: LogDensity) -> "BlackjaxChain":
-        """Return the kernel of a single chain that targets the log density `target`."""
         return BlackjaxChain(self, pack_function("target", target))
 
     @property
@@ -124,23 +148,32 @@ class BlackjaxMove:
         """Whether it uses only `target(x)`, which a user's function need not."""
         return self.module is not None
 
-    def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
-        """Return a first metric that suits the population, unless the user gave a scale."""
-        is_free = _METRIC in self.tuned and not jax.tree.leaves(self.tuned)
-        return {_METRIC: rough_variances(particles)} if is_free else {}
+    def params(self, layout: Layout, overrides: dict[str, Any]) -> dict[str, Any]:
+        given = replace_params(self.tuned, **overrides)
+        named = {_METRIC if name == _METRIC else "step_size": x for name, x in given.items()}
+        known = {name: x for name, x in named.items() if x is not None}
+        checked = make_params(layout, 0.5 * layout.size**-0.25, False, known)
+        params = {
+            x: checked.inverse_mass_matrix if x == _METRIC else checked.step_size for x in given
+        }
+        return (
+            params
+            if checked.half_factors is None
+            else params | {"half_factors": checked.half_factors}
+        )
 
 
 @pytree_dataclass
 class BlackjaxChain:
     """One chain, whose state is BlackJAX's own. See `Kernel` for the methods."""
 
-    move: BlackjaxMove
+    move: _Recipe
     target: Packed
 
     def init(self, key: jax.Array, position: PyTree) -> Any:
         """Start the chain at `position`."""
         position = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), position)
-        params = self._params(position, {})
+        params = self.move.params(Layout.of_one(position), {})
         state = self._algorithm(params).init(position, key)
         if self.move.module == "ghmc":
             # Its first momentum ignores the metric. A step of no length draws one that does not.
@@ -150,7 +183,7 @@ class BlackjaxChain:
 
     def init_params(self, state: Any, /, **overrides: Any) -> dict[str, Any]:
         """Return the step size and metric, with some fields overridden."""
-        return self._params(state.position, overrides)
+        return self.move.params(Layout.of_one(state.position), overrides)
 
     def step(self, key: jax.Array, state: Any, params: dict[str, Any]) -> tuple[Any, Any]:
         """Make one move. The info keeps the numbers of BlackJAX's, and not its trajectories."""
@@ -186,25 +219,11 @@ class BlackjaxChain:
         """Return the log density at the position."""
         return jnp.sum(self.target(state.position))
 
-    def _params(self, position: PyTree, overrides: dict[str, Any]) -> dict[str, Any]:
-        layout, given = Layout.of_one(position), replace_params(self.move.tuned, **overrides)
-        named = {_METRIC if name == _METRIC else "step_size": x for name, x in given.items()}
-        known = {name: x for name, x in named.items() if x is not None}
-        checked = make_params(layout, 0.5 * layout.size**-0.25, False, known)
-        params = {
-            x: checked.inverse_mass_matrix if x == _METRIC else checked.step_size for x in given
-        }
-        return (
-            params
-            if checked.half_factors is None
-            else params | {"half_factors": checked.half_factors}
-        )
-
     def _algorithm(self, params: dict[str, Any], **changes: Any) -> Any:
         move = self.move
         parameters = {name: x.unpack() for name, x in move.others.items()} | dict(move.counts)
         parameters |= {name: params[name] for name in move.tuned} | changes
-        logdensity = scalar("The log density", self.target)
+        logdensity: LogDensity = scalar("The log density", self.target)
         if move.module is None:  # A user's function may read the prior or the temperature.
             logdensity = self.target.unpack()
         if move.module in ("elliptical_slice", "marginal_latent_gaussian"):

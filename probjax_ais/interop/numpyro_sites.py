@@ -1,6 +1,7 @@
 """Running a NumPyro model, and reading densities from its sites."""
 
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
@@ -9,9 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro import handlers
 from numpyro.distributions import MaskedDistribution
+from numpyro.primitives import Messenger
 
 from probjax_ais.core.checks import is_traced
-from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.packing import Packed, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.interop import numpyro_bijections as bijections
 
@@ -25,6 +27,7 @@ class _Fixed:
     """An argument that is part of the compiled program."""
 
     value: Any
+    occasion: object = None  # Set for what may have changed in place by the next call.
 
 
 @pytree_dataclass
@@ -39,10 +42,15 @@ class Program:
         """Bind the arguments. Integers, which may be sizes, are never traced."""
 
         def hold(leaf: Any) -> Any:
-            is_input = is_traced(leaf) or (traces_data and _is_data(leaf))
-            return leaf if is_input else _Fixed(leaf)
+            if is_traced(leaf) or (traces_data and _is_data(leaf)) or inspect.isroutine(leaf):
+                return leaf
+            return _Fixed(leaf, None if np.isscalar(leaf) else object())
 
-        return cls(pack_function("model", model), pack(jax.tree.map(hold, (args, kwargs))))
+        if not callable(inner := model):
+            raise TypeError(f"model must be a NumPyro model, not yet called, but got {model!r}.")
+        while isinstance(inner, Messenger):
+            inner = inner.fn
+        return cls(pack(model, calls=[inner]), pack(jax.tree.map(hold, (args, kwargs))))
 
     def run(self, choose: Callable[[Site], jax.Array]) -> Sites:
         """Return the sites, when `choose` gives each latent one its value."""
@@ -132,6 +140,8 @@ def logprior(sites: Sites, particle: Values) -> jax.Array:
     for site in latent(sites):
         free, value = particle[bijections.free_name(site)], site["value"]
         total += jnp.sum(_unmasked(site["fn"]).log_prob(value))
+        if site["fn"].support.is_discrete:  # Only with validation on does log_prob look.
+            total = jnp.where(jnp.all(site["fn"].support(value)), total, -jnp.inf)
         total += jnp.sum(bijections.of(site).log_abs_det_jacobian(free, value))
     return total
 

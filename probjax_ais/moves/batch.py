@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +77,9 @@ class Columns:
         def value_and_gradient(position: PyTree, *rest: PyTree) -> tuple[jax.Array, PyTree]:
             return differentiate(lambda x: term(x, *rest))(position)
 
-        values, gradients = _map(value_and_gradient, inputs, self.batch_size, axis=-1)
+        values, gradients = _map(
+            value_and_gradient, inputs, self.batch_size, axis=-1, is_gradient=True
+        )
         return Evaluation((values,), (self.layout.stack(gradients),))
 
     @property
@@ -136,5 +138,7 @@ class Embedded:
 Batch: TypeAlias = Rows | Columns | Embedded
 
 
-def _map(fn: Callable[..., PyTree], inputs: PyTree, batch_size: int | None, axis: int) -> PyTree:
-    return map_model(lambda row: fn(*row), inputs, batch_size, axis)
+def _map(
+    fn: Callable[..., PyTree], inputs: PyTree, batch_size: int | None, **options: Any
+) -> PyTree:
+    return map_model(lambda row: fn(*row), inputs, batch_size, **options)

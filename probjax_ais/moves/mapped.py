@@ -47,10 +47,6 @@ class MappedMove(PopulationMove):
         kernel = self.kernel(density)
         return kernel.init_params(kernel.init(jax.random.key(0), position), **overrides)
 
-    def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
-        move = self.move.unpack()
-        return move.rough_overrides(particles) if hasattr(move, "rough_overrides") else {}
-
     def num_evaluations(self, params: PyTree, particle: PyTree) -> int:
         return 2  # What it really does is unknown.
 

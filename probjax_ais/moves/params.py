@@ -13,7 +13,7 @@ from probjax_ais.population.moments import product
 
 
 class MoveParams(NamedTuple):
-    """The params of `hmc`, `mala` and `random_walk`, for particles with d coordinates.
+    """The params of `hmc`, `mala`, `random_walk` and `slice_sampler`, for d coordinates.
 
     Attributes:
         step_size: Shape (). The length of a step, in units of the metric's standard

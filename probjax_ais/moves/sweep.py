@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.moves import memory
+from probjax_ais.moves import correlation
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.ensemble import Ensemble, Report, Starts
 from probjax_ais.population import halves
@@ -73,14 +73,14 @@ def sweep(
     if patience is None:
         chains, totals, history = jax.lax.fori_loop(0, num_moves, move_once, carry)
     else:
-        first = memory.imprint(ensemble.read(ensemble.start)[0], live)
+        first = correlation.imprint(ensemble.read(ensemble.start)[0], live)
 
         def move_and_compare(loop: PyTree) -> PyTree:
             carry = move_once(loop[0], loop[2])
-            last = memory.imprint(ensemble.read(carry[0])[0], live)
+            last = correlation.imprint(ensemble.read(carry[0])[0], live)
             return (
                 loop[0] + 1,
-                memory.largest_correlation(first, last) > patience.target_correlation,
+                correlation.largest_correlation(first, last) > patience.target_correlation,
                 carry,
             )
 

@@ -87,3 +87,8 @@ class Layout:
     def to_column(self, particle: PyTree) -> jax.Array:
         """Return one particle as a matrix of shape (size, 1)."""
         return self.stack(jax.tree.map(lambda leaf: leaf[..., None], particle))
+
+
+def as_real_columns(particles: PyTree) -> jax.Array:
+    """Return a population of any dtypes as a matrix of floats, shape (size, n)."""
+    return Layout.of_any(particles).as_real().to_columns(particles)

@@ -1,7 +1,7 @@
 """Multiplying a population's weights by new factors."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -29,6 +29,18 @@ class Product(NamedTuple):
     is_invalid: jax.Array
     is_zero: jax.Array
     offends: jax.Array
+
+    def onto(self, state: Any) -> Any:
+        """Return a sampler's state with these weights, and their gain added to its evidence."""
+        log_evidence, remainder = weights.add_exactly(
+            state.log_evidence, state.ledger.evidence_remainder, self.log_gain
+        )
+        return state._replace(
+            log_weights=self.log_weights,
+            log_evidence=log_evidence,
+            nan_share=self.nan_share,
+            ledger=state.ledger._replace(evidence_remainder=remainder),
+        )
 
 
 def multiply(

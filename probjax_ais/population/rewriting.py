@@ -12,25 +12,34 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitiv
 
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population import exchange
+from probjax_ais.population.batching import cached_batch_size
 from probjax_ais.population.fusion import MAX_UNROLLED_TERMS, unrolled_sum
-from probjax_ais.population.particles import map_particles
+from probjax_ais.population.particles import map_particles, num_coordinates
 
 
 def map_model(
-    fn: Callable[[PyTree], Any], particles: PyTree, batch_size: int | None, axis: int = 0
+    fn: Callable[[PyTree], Any],
+    particles: PyTree,
+    batch_size: int | None,
+    axis: int = 0,
+    is_gradient: bool = False,
 ) -> Any:
-    """`map_particles` for a user's function, which is rewritten."""
-    map_block = partial(map_particles, fn, batch_size=batch_size, axis=axis)
-    return exchange.map_blocks(partial(call_rewritten, map_block), particles, axis)
+    """`map_particles` for a user's function, with short sums and convolutions rewritten."""
 
+    def map_block(batch_size: int | None, block: PyTree) -> Any:
+        mapped = partial(map_particles, fn, batch_size=batch_size, axis=axis)
+        if jax.config.values["jax_disable_jit"]:
+            return mapped(block)
+        program, shapes = jax.make_jaxpr(mapped, return_shape=True)(block)
+        leaves = jax.tree.leaves(block)
+        if is_gradient and batch_size is None:
+            count = leaves[0].shape[axis]
+            if faster := cached_batch_size(program.jaxpr, count, num_coordinates(block) // count):
+                return map_block(faster, block)
+        outputs = jaxpr_as_fun(_rewrite(program, unroll=True))(*leaves)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
-def call_rewritten(fn: Callable[..., Any], *args: Any) -> Any:
-    """Call `fn`, with its short sums as additions and its convolutions in one layout."""
-    if jax.config.values["jax_disable_jit"]:
-        return fn(*args)
-    program, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
-    outputs = jaxpr_as_fun(_rewrite(program, unroll=True))(*jax.tree.leaves(args))
-    return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
+    return exchange.map_blocks(partial(map_block, batch_size), particles, axis)
 
 
 def _rewrite(value: Any, unroll: bool) -> Any:

@@ -11,7 +11,7 @@ from probjax_ais.annealing.survey import Ruler, anneal
 from probjax_ais.core.lanes import in_any_lane
 from probjax_ais.core.packing import Packed
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
-from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.core.status import Status, first_failure, or_else, unless_zero
 from probjax_ais.moves.density import scalar
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population import weights
@@ -112,9 +112,7 @@ class Contest:
             )
             sampler, draws = self._set_up(draw_key, candidate)
             state, divergences = anneal(run_key, sampler, draws, params, temperatures, num_steps)
-            status = jnp.where(
-                state.status == Status.ZERO_WEIGHTS, jnp.int32(Status.OK), state.status
-            )
+            status = unless_zero(state.status)
             status = or_else(
                 status, first_failure({Status.INVALID_DENSITY: state.num_nan_proposals > 0})
             )

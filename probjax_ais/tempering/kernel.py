@@ -12,7 +12,7 @@ from probjax_ais.core.checks import check_values
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.core.status import BLAMES_A_PARTICLE, Status, first_failure, or_else
+from probjax_ais.core.status import Status, blame, first_failure, or_else
 from probjax_ais.population.particles import count, probe_densities, take
 from probjax_ais.tempering import health
 from probjax_ais.tempering.mutation import Mutation
@@ -47,8 +47,8 @@ class Sampler(TemperingStep):
     def init_params(self, state: SamplerState, /, **overrides: Any) -> PyTree:
         """Return the move's params, which all particles share, with some fields overridden.
 
-        Given neither a step size nor a metric, `smc` sizes a built-in move's metric by the
-        spread of the particles. Otherwise the metric starts as the identity.
+        Given no override at all, `smc` sizes a built-in move's metric by the spread of the
+        particles. Otherwise the metric starts as the identity.
         """
 
         def probe() -> tuple[Target, PyTree]:
@@ -130,11 +130,8 @@ class Sampler(TemperingStep):
 
     def explain(self, state: SamplerState) -> str:
         """Say where a run stopped, and name a particle that is to blame."""
-        state = jax.device_get(state)
-        details = f"It stopped at temperature {state.temperature!s}."
-        if state.status in BLAMES_A_PARTICLE:
-            details += f" One such particle is {state.ledger.offender!s}."
-        return details
+        where = f"It stopped at temperature {jax.device_get(state.temperature)!s}."
+        return f"{where} {blame(state.status, state.ledger.offender)}"
 
     def _check_schedule(self, args: tuple[Any, ...]) -> None:
         if self.target_ess is not None and args:

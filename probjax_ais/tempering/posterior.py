@@ -13,9 +13,9 @@ from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select
 from probjax_ais.moves.batch import Batch, Evaluation, Rows, Term
 from probjax_ais.moves.density import LogDensity, as_floats, scalar, scale
 from probjax_ais.population.particles import take
+from probjax_ais.tempering.full_support import has_full_support
 from probjax_ais.tempering.leg import Leg
 from probjax_ais.tempering.paths import Increments, Path, Target
-from probjax_ais.tempering.support import has_full_support
 
 
 @pytree_dataclass

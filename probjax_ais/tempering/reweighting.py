@@ -48,15 +48,5 @@ def reweight(
             Status.ZERO_WEIGHTS: product.is_zero,
         }
     )
-    log_evidence, remainder = weights.add_exactly(
-        state.log_evidence, state.ledger.evidence_remainder, product.log_gain
-    )
-    new = state._replace(
-        log_weights=product.log_weights,
-        temperature=temperature,
-        log_evidence=log_evidence,
-        status=status,
-        nan_share=product.nan_share,
-        ledger=state.ledger._replace(evidence_remainder=remainder),
-    )
+    new = product.onto(state)._replace(temperature=temperature, status=status)
     return Reweighted(new, product.ess, blame=jnp.where(outside, 1, 2 * product.offends))

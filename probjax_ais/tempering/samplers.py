@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from probjax_ais.core.checks import check_count, check_fraction, check_values
+from probjax_ais.core.checks import check_batch_size, check_count, check_fraction, check_values
 from probjax_ais.core.packing import pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.moves.density import LogDensity
@@ -173,5 +173,5 @@ def _mutation(
         patience=None if target_correlation is None else Patience(target_correlation, num_moves),
         num_moves=check_count("num_mcmc_steps", num_moves, minimum=0),
         keep_all=keep_all,
-        batch_size=None if batch_size is None else check_count("batch_size", batch_size),
+        batch_size=check_batch_size(batch_size),
     )

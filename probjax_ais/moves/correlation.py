@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.population.layout import as_real_columns
 from probjax_ais.population.particles import take
 
 
@@ -12,14 +13,12 @@ def imprint(particles: PyTree, live: jax.Array) -> jax.Array:
 
     The distances matter because a move can turn x into -x and forget nothing.
     """
-    leaves = [jnp.moveaxis(leaf, 0, -1) for leaf in jax.tree.leaves(particles)]
-    rows = jnp.concatenate([leaf.reshape(-1, len(live)).astype(float) for leaf in leaves])
 
     def centred(rows: jax.Array) -> jax.Array:
         shifted = jnp.where(live, rows - take(rows, jnp.argmax(live), axis=1)[:, None], 0)
         return jnp.where(live, shifted - shifted.sum(axis=1, keepdims=True) / live.sum(), 0)
 
-    rows = centred(rows)
+    rows = centred(as_real_columns(particles))
     return jnp.concatenate([rows, centred(jnp.abs(rows))])
 
 

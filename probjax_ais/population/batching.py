@@ -10,6 +10,10 @@ from probjax_ais.core.pytrees import PyTree
 
 # Of the largest array that one batch makes. A gradient keeps a few such alive.
 _MAX_ENTRIES = 2**23
+# A CPU differentiates arrays of this size up to twice as fast as those that outgrow its cache.
+_CACHED_ENTRIES, _MIN_LANES = 2**20, 32
+# Batches copy each particle, which pays only if the model makes many times more entries of it.
+_MIN_EXPANSION = 16
 
 
 def safe_batch_size(
@@ -23,6 +27,23 @@ def safe_batch_size(
     if entries * num_particles <= _MAX_ENTRIES:
         return None
     return 2 ** int(math.log2(max(_MAX_ENTRIES // entries, 1)))
+
+
+def cached_batch_size(program: Jaxpr, num_particles: int, num_coordinates: int) -> int | None:
+    """Return a batch size that would speed up a gradient's `program`, which maps all particles."""
+    entries = _largest(program, num_particles) // num_particles
+    size = max(2 ** int(math.log2(max(_CACHED_ENTRIES // max(entries, 1), 1))), _MIN_LANES)
+    pays = num_particles >= 4 * size and entries >= _MIN_EXPANSION * num_coordinates
+    return size if pays and jax.default_backend() == "cpu" and not _has_loop(program) else None
+
+
+def _has_loop(program: Jaxpr) -> bool:
+    """Each turn of a loop has a fixed cost, which batches would multiply."""
+    return any(
+        equation.primitive.name in ("scan", "while")
+        or any(map(_has_loop, jaxprs_in_params(equation.params)))
+        for equation in program.eqns
+    )
 
 
 def _largest(program: Jaxpr, marker: int) -> int:
