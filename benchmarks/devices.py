@@ -4,6 +4,9 @@ import argparse
 import collections
 import math
 import re
+import socket
+import subprocess
+import sys
 from functools import partial
 from typing import Any
 
@@ -91,8 +94,41 @@ def whole_runs() -> None:
         print(f"{count} devices: {error:+.4f} +- {result.log_evidence_stderr:.4f}", flush=True)
 
 
+def processes() -> None:
+    """Run `process` in two processes on loopback, each with one device."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    calls = (f"from {__spec__.name} import process; process({address!r}, {i})" for i in (0, 1))
+    workers = [subprocess.Popen([sys.executable, "-c", call]) for call in calls]
+    sys.exit(any([worker.wait() for worker in workers]))  # noqa: C419
+
+
+def process(address: str, rank: int) -> None:
+    """Print the errors in log Z of each sampler, with its population on all processes."""
+    options: Any = {"coordinator_bind_address": address, "cluster_detection_method": "deactivate"}
+    jax.distributed.initialize(address, 2, rank, **options)
+    key, mesh, schedule = jax.random.key(0), mesh_of(2), pa.VPNoiseSchedule()
+    exact = 2 * norm.logpdf(1.0, 0, 2**0.5)
+    annealer = pa.ais(normal, shifted, move=pa.hmc(4))
+    state = annealer.init(key, jax.random.normal(jax.random.key(1), (4096, 2)), mesh=mesh)
+    args = (jnp.linspace(0.1, 1, 10),)
+    annealed = pa.run(key, annealer, state, annealer.init_params(state), 10, args=args)
+    guide = pa.score_guide(lambda x: normal(x) + shifted(x), schedule, (2,))
+    sampler = pa.diffusion_smc(guide, schedule.times(20))
+    diffused = pa.run(key, sampler, sampler.init(key, 4096, mesh=mesh), None, 20)
+    model = suite.neal_mixture()
+    inferred = pa.infer(key, model.logprior, model.loglikelihood, model.sample_one, mesh=mesh)
+    inferred.summary()
+    print(
+        f"process {rank}: ais {float(annealed.log_evidence) - exact:+.3f} "
+        f"+- {annealed.log_evidence_stderr:.3f}; diffusion_smc {float(diffused.log_evidence) - exact:+.3f}; "
+        f"infer {float(inferred.log_evidence) - model.log_evidence:+.3f} +- {inferred.log_evidence_stderr:.3f}"
+    )
+
+
 def main() -> None:
-    studies = {"memory": memory, "speed": speed, "infer": whole_runs}
+    studies = {"memory": memory, "speed": speed, "infer": whole_runs, "processes": processes}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("study", choices=studies)
     study = parser.parse_args().study

@@ -19,11 +19,13 @@ def main(port, folder, rank):
         cluster_detection_method="deactivate",
     )
     import probjax_ais as pa
+    from benchmarks import mixture_prior
     from tests.helpers import KEY, interrupted, linear, normal_prior, observe_two
 
     particles = np.random.default_rng(0).normal(size=(4096, 2)).astype("f4")
     kernel = pa.smc(normal_prior, observe_two, move=pa.random_walk())
-    state = kernel.init(KEY, particles, mesh=jax.make_mesh((2,), ("particles",)))
+    mesh = jax.make_mesh((2,), ("particles",))
+    state = kernel.init(KEY, particles, mesh=mesh)
     params = kernel.init_params(state, step_size=1.0)
 
     def run(**options):
@@ -35,6 +37,11 @@ def main(port, folder, rank):
     interrupted(run, 1, checkpoint=f"{folder}/checkpoint")
     resumed = run(checkpoint=f"{folder}/checkpoint")
     pa.save(f"{folder}/result", resumed)
+
+    guide = mixture_prior.guides(pa.VPNoiseSchedule(), 2, 0.5)["default"]
+    sampler = pa.diffusion_smc(guide, guide.schedule.times(8))
+    noise = process_allgather(sampler.init(KEY, 64, mesh=mesh).particles, tiled=True)
+    np.testing.assert_allclose(noise, sampler.init(KEY, 64).particles, atol=1e-5)
 
     alone, _ = kernel.step(jax.random.fold_in(KEY, 0), kernel.init(KEY, particles), params, 1 / 8)
     shared = process_allgather(whole.trace["particles"], tiled=True)[0]

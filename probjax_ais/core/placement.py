@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from probjax_ais.core.checks import is_traced
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.core.pytrees import PyTree, is_key, pytree_dataclass, static
 
 T = TypeVar("T")
 _context = jax.make_user_context()  # Part of the key of every jitted function's cache.
@@ -70,9 +70,14 @@ def spread(placement: Placement | None, tree: T) -> T:
     if placement is None or isinstance(placement.mesh, AbstractMesh):
         return tree
     mesh, axes, size = placement.mesh, placement.axes, placement.size
-    return jax.device_put(
-        tree, jax.tree.map(lambda x: NamedSharding(mesh, _spec(x, size, axes)), tree)
-    )
+
+    def put(leaf: Any) -> jax.Array:
+        if is_key(leaf):  # JAX cannot put typed keys on the devices of other processes.
+            words = jax.device_put(jax.random.key_data(leaf), NamedSharding(mesh, P()))
+            return jax.random.wrap_key_data(words, impl=jax.random.key_impl(leaf))
+        return jax.device_put(leaf, NamedSharding(mesh, _spec(leaf, size, axes)))
+
+    return jax.tree.map(put, tree)
 
 
 def replicate(tree: T) -> T:
