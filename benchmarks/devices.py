@@ -120,11 +120,11 @@ def process(address: str, rank: int) -> None:
     model = suite.neal_mixture()
     inferred = pa.infer(key, model.logprior, model.loglikelihood, model.sample_one, mesh=mesh)
     inferred.summary()
-    print(
-        f"process {rank}: ais {float(annealed.log_evidence) - exact:+.3f} "
-        f"+- {annealed.log_evidence_stderr:.3f}; diffusion_smc {float(diffused.log_evidence) - exact:+.3f}; "
-        f"infer {float(inferred.log_evidence) - model.log_evidence:+.3f} +- {inferred.log_evidence_stderr:.3f}"
-    )
+    results = {"ais": annealed, "diffusion_smc": diffused, "infer": inferred}
+    for (name, result), truth in zip(
+        results.items(), (exact, exact, model.log_evidence), strict=True
+    ):
+        print(f"process {rank}: {name} is off by {float(result.log_evidence) - truth:+.3f}")
 
 
 def main() -> None:

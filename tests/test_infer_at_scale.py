@@ -140,9 +140,13 @@ def test_a_revived_mode_is_a_failure_and_no_wrong_answer():
     old = dataclasses.replace(
         stored, particles=draws, loglikelihoods=mirrored(1.0, draws), traits=traits
     )
-    change = lambda weight: pa.update(
-        KEY, old, norm.logpdf, Partial(mirrored, 1.0), Partial(mirrored, weight), throw=False
+    change = lambda weight, old=old, before=1.0: pa.update(
+        KEY, old, norm.logpdf, Partial(mirrored, before), Partial(mirrored, weight), throw=False
     )
+    signs = rng.choice([-1, 1], 1000).astype("f4")
+    halved = change(0.02, dataclasses.replace(old, particles=signs * draws), 0.0)
+    gain = np.log(np.mean(np.where(signs > 0, 1, np.exp(-1))))
+    assert abs(halved.log_evidence - old.log_evidence - gain) < 0.03  # It had both modes.
     assert change(0.5).status == pa.Status.OK
     for weight in (0.03, 0.0, -1.0):  # The revived mode holds 18%, half, and all.
         revived = change(weight)

@@ -172,3 +172,31 @@ def test_traced_schedule_with_nan_stops_at_the_last_good_temperature():
     assert result.status == pa.Status.INVALID_TEMPERATURE
     assert (result.num_steps_taken, result.state.temperature) == (2, 0.5)
     assert np.isnan(result.log_evidence)
+
+
+def survive(p):
+    return -p["rate"] * jnp.arange(4.0)
+
+
+PRIOR = (lambda p: -p["rate"]), (lambda key: {"rate": jax.random.exponential(key)})
+MISTAKES = {
+    "infer\\(key, \\*model\\)": (PRIOR, survive),
+    "happened in sample_prior.*The order": (*PRIOR, survive),
+    "(?s)Sum it.*happened in logprior.*The order": (survive, *PRIOR),
+    "(?s)jax.numpy.*happened in loglikelihood": (PRIOR[0], lambda p: np.log(p["rate"]), PRIOR[1]),
+    "here {'rate': 'float32": (PRIOR[0], lambda p: p["scale"], PRIOR[1]),
+    "have not broadcast": (PRIOR[0], lambda p: survive(p)[:, None] - jnp.ones(4), PRIOR[1]),
+}
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_usual_mistakes_with_infer_are_explained(message):
+    with pytest.raises((TypeError, ValueError, KeyError), match=message):
+        pa.infer(KEY, *MISTAKES[message])
+
+
+def test_a_prior_on_a_simplex_fails_before_the_rounds_are_compiled(monkeypatch):
+    monkeypatch.delattr("probjax_ais.inference.procedure.advance")
+    draw = lambda key: jax.nn.softmax(jax.random.gumbel(key, (3,)))
+    with pytest.raises(pa.InferenceError, match=r"PRIOR_MISMATCH.*such as a simplex"):
+        pa.infer(KEY, lambda p: jnp.log(p).sum(), lambda p: p[0], draw)

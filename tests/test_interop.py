@@ -109,6 +109,10 @@ def test_a_result_of_infer_keeps_its_draws_and_a_failure_is_refused(weighted):
     assert np.sum(np.diff(found) != 0) + 1 == len(np.unique(found))
     with pytest.raises(ValueError, match="Run 1 failed with STUCK"):
         to_arviz([weighted, weighted._replace(status=np.int32(pa.Status.STUCK))])
+    short = weighted._replace(state=weighted.state._replace(temperature=np.float32(0.98)))
+    for use in (to_arviz, lambda result: pa.compare({"short": result})):
+        with pytest.warns(UserWarning, match="ended at temperature 0.98"):
+            use(short)
     with pytest.raises(TypeError, match="must be a result of infer"):
         to_arviz(weighted.state)
 

@@ -1,14 +1,15 @@
 """Pass any object to a jitted function: its numbers as input, the rest as program."""
 
 import dataclasses
+import reprlib
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import jax
 import numpy as np
 
-from probjax_ais.core import placement
 from probjax_ais.core.captures import captures
+from probjax_ais.core.explaining import noting
 
 _NUMBERS = (float, int, np.ndarray, np.number, complex, jax.Array)
 
@@ -38,8 +39,9 @@ class Packed:
 
     def __call__(self, *args: Any) -> Any:
         # An accelerator's default keeps 10 bits, which can move a log-likelihood by many nats.
-        with jax.default_matmul_precision(jax.default_matmul_precision.value or "highest"):
-            return placement.call_model(self.unpack(), *args)
+        precision = jax.default_matmul_precision.value or "highest"
+        with jax.default_matmul_precision(precision), noting():
+            return self.unpack()(*args)
 
 
 def pack(value: Any, calls: Iterable[Any] = ()) -> Packed:
@@ -60,7 +62,7 @@ def pack(value: Any, calls: Iterable[Any] = ()) -> Packed:
 def pack_function(name: str, function: Any) -> Packed:
     """Pack the argument called `name`, which must be callable."""
     if not callable(function):
-        raise TypeError(f"{name} must be callable, but got {function!r}.")
+        raise TypeError(f"{name} must be callable, but got {reprlib.repr(function)}.")
     return pack(function)
 
 

@@ -128,19 +128,6 @@ def jit_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
 compile_at = jax.jit(call_at, static_argnums=1, keep_unused=True)
 
 
-def call_model(fn: Callable[..., T], *args: Any) -> T:
-    """Call a user's function, and explain the error that data on Explicit axes cause in it."""
-    try:
-        return fn(*args)
-    except ValueError as error:
-        if "aval mesh" in str(error):
-            error.add_note(
-                "The model closes over an array that lives on a mesh with Explicit axes. Pass it "
-                "as jax.tree_util.Partial(function, array), or close over a NumPy array."
-            )
-        raise
-
-
 def constrain(tree: T) -> T:
     """Shard the arrays that have an axis of particles, if the program is sharded."""
     placement = current()

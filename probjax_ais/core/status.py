@@ -90,7 +90,8 @@ _MESSAGES = {
     Status.STUCK: (
         "The move cannot move: it rejects nearly every proposal, or its steps are far too "
         "short. Set step_size and inverse_mass_matrix to suit the target's scales, or tune "
-        "them with kernel.default_adaptation()."
+        "them with kernel.default_adaptation(). If they were tuned, as by infer, look for a "
+        "constraint that no step can keep, and reparametrise."
     ),
     Status.PRECISION_LOST: (
         "The log density is so large that rounding changes it by a nat or more, which hides "
@@ -103,7 +104,8 @@ _MESSAGES = {
     ),
     Status.PRIOR_MISMATCH: (
         "The draws of sample_prior do not follow logprior, or those of a reference do not "
-        "follow its logdensity. Make the two describe the same law."
+        "follow its logdensity. Make the two describe the same law. Check that the density is a "
+        "log, that it is not the likelihood, and that the sampler splits its key for each draw."
     ),
     Status.HEAVY_TAILS: (
         "A few runs carry most of the weight, so no error bar can be trusted: the moves do not "

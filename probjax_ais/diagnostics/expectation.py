@@ -36,6 +36,11 @@ def expectation(
         5.0
     """
     batch_size = check_batch_size(batch_size)
+    if not hasattr(state, "log_weights") and hasattr(state, "log_evidence"):
+        raise TypeError(
+            "state must be a sampler's, such as result.state of run. The particles of infer are "
+            "equally weighted, so take their plain mean."
+        )
     population = get_field(state, "particles", "state")
     log_weights = get_field(state, "log_weights", "state")
     if log_weights.ndim != 1:

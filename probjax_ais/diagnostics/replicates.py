@@ -34,6 +34,10 @@ def summarize_replicates(estimates: ArrayLike, *, log: bool = False) -> Replicat
         >>> print(f"{jnp.exp(summary.mean):.2f} {summary.standard_error:.2f}")
         2.00 0.58
     """
+    if hasattr(estimates, "log_evidence"):
+        raise TypeError(
+            "estimates must be an array. For results, pass results.log_evidence, log=True."
+        )
     array = jnp.asarray(estimates)
     if array.ndim == 0 or len(array) < 2:
         raise ValueError(

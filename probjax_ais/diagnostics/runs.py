@@ -1,5 +1,6 @@
 """Results of any sampler, single or replicated, as plain NumPy records for plots and exports."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -51,6 +52,17 @@ def pooled_evidence(runs: list[Run]) -> tuple[float, float]:
     # The spread of a few runs can be tiny by chance, so their own errors set a floor.
     own = np.linalg.norm((np.exp(logs - peak - mean) * stderrs)[np.isfinite(logs)]) / len(runs)
     return float(peak + mean), float(np.fmax(spread, own))
+
+
+def warn_if_tempered(name: str, result: Any, stacklevel: int) -> None:
+    """Warn of a run that ended away from temperature 1, as on a schedule that leaves it out."""
+    temperature = getattr(getattr(result, "state", None), "temperature", 1)
+    if not is_traced(temperature) and not np.allclose(temperature, 1):
+        warnings.warn(
+            f"{name} ended at temperature {temperature}, so on the usual path it has neither the "
+            "posterior nor its evidence. A schedule should end at 1.",
+            stacklevel=stacklevel + 1,
+        )
 
 
 def as_runs(results: Any, name: str = "result") -> list[Run]:

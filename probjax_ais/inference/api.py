@@ -22,7 +22,9 @@ from probjax_ais.core.checks import (
 from probjax_ais.core.pacing import pace
 from probjax_ais.core.packing import pack, pack_function
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.status import has_failed
 from probjax_ais.inference import procedure
+from probjax_ais.inference.mistakes import with_usage
 from probjax_ais.inference.model import Reference
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.priors import JointDensity
@@ -36,6 +38,7 @@ from probjax_ais.population.reweighting import rejects_nan
 _SECONDS_BEFORE_BAR = 2.0
 
 
+@with_usage
 def infer(
     key: jax.Array,
     logprior: LogDensity,
@@ -129,7 +132,9 @@ def infer(
         store = Checkpoints(
             checkpoint, "infer", checkpoint_seconds, {**settings, "model": request}, probe
         )
-    result = procedure.conclude(brief, pace(procedure.advance, brief, journey, style, store))
+    if not has_failed(brief.setup.prior.status):  # Else the rounds need not even be compiled.
+        journey = pace(procedure.advance, brief, journey, style, store)
+    result = procedure.conclude(brief, journey)
     if not is_traced(result.status):
         _report(result, np.inf if plan else tolerance, throw)
     return result
@@ -179,12 +184,12 @@ def _report(result: Inference, tolerance: float, throw: bool) -> None:
         warnings.warn(
             "The model has no usable gradient (it is NaN, or JAX cannot differentiate it), so "
             "infer moves by pcn, which is slower. Pass move=pcn() to choose that yourself.",
-            stacklevel=3,
+            stacklevel=4,
         )
     if float(result.log_evidence_stderr) > tolerance:
         warnings.warn(
             f"The standard error of log Z is {result.log_evidence_stderr:.2g}, above "
             f"tolerance={tolerance:g}. The budget ran out, so raise max_evaluations; or, if "
             "log Z is too large for its precision, use float64.",
-            stacklevel=3,
+            stacklevel=4,
         )

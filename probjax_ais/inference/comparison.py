@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_values, is_traced
 from probjax_ais.core.status import Status
+from probjax_ais.diagnostics.runs import warn_if_tempered
 from probjax_ais.inference.tables import format_table, with_error
 
 
@@ -67,6 +68,7 @@ def compare(
         raise TypeError(f"results must be a dict from names to results, but got {results!r}.")
     for name, result in results.items():
         _check_result(name, result)
+        warn_if_tempered(f"results[{name!r}]", result, stacklevel=2)
     odds = dict.fromkeys(results, 1.0) if prior_odds is None else prior_odds
     if set(odds) != set(results):
         raise ValueError(f"prior_odds names {list(odds)}, but the models are {list(results)}.")
@@ -80,7 +82,9 @@ def compare(
 def _check_result(name: Any, result: Any) -> None:
     stderr = getattr(result, "log_evidence_stderr", None)
     if stderr is None:
-        raise TypeError(f"results[{name!r}] must be a result of infer, but got {result!r}.")
+        raise TypeError(
+            f"results[{name!r}] must be a result of infer, but got a {type(result).__name__}."
+        )
     if is_traced((result.status, stderr)):
         return
     if failures := [Status(code) for code in np.ravel(result.status) if code != Status.OK]:

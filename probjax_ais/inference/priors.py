@@ -14,6 +14,7 @@ from probjax_ais.core.captures import opaque_methods
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.packing import Packed, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.inference.mistakes import flaw_of_draws
 from probjax_ais.inference.supports import Support, interval, periodic
 from probjax_ais.population.particles import draw_many
 
@@ -34,6 +35,8 @@ class Prior(NamedTuple):
 
 def prior(distributions: PyTree) -> Prior:
     """Return `logprior, sample_prior` for independent parameters.
+
+    The likelihood goes between the two: `infer(key, logprior, loglikelihood, sample_prior)`.
 
     Args:
         distributions: A dict, or any pytree, of objects with `log_prob(value)` and either
@@ -64,9 +67,8 @@ def prior(distributions: PyTree) -> Prior:
     density = JointDensity(
         tuple(pack(part, opaque_methods(part, *_METHODS)) for _, part in named), structure
     )
-    if not is_traced(probes := _probe(density)):
-        for (path, _), draws in zip(named, density.structure.flatten_up_to(probes), strict=True):
-            _check_draws(f"distributions{keystr(path)}", draws)
+    if not is_traced(draws := _probe(density)) and (flaw := flaw_of_draws("distributions", draws)):
+        raise ValueError(flaw)
     return Prior(density, Partial(JointDensity.sample, density))
 
 
@@ -128,31 +130,3 @@ def _declaration(distribution: Any) -> Support | None:
 @jax.jit
 def _probe(density: JointDensity) -> PyTree:
     return draw_many(density.sample, jax.random.key(0), _NUM_PROBES)
-
-
-def _check_draws(name: str, draws: PyTree) -> None:
-    """Refuse real values that have no density over all their coordinates."""
-    for leaf in map(np.asarray, jax.tree.leaves(draws)):
-        if leaf.dtype.kind != "f" or not leaf.size:
-            continue
-        if np.all((leaf == np.round(leaf)) & (np.abs(leaf) < 2**16)):
-            raise ValueError(
-                f"{name} draws whole numbers as {leaf.dtype}, which would pass for continuous. "
-                "Make a discrete distribution draw integers, and take a constant out of the prior."
-            )
-        if leaf.ndim > 1 and _lies_on_a_surface(leaf.astype(float)):
-            raise ValueError(
-                f"The draws of {name} lie on a surface, such as a simplex, a sphere or the "
-                "symmetric matrices, which no move can follow. Write the model in NumPyro, and "
-                "use interop.from_numpyro."
-            )
-
-
-def _lies_on_a_surface(draws: np.ndarray) -> bool:
-    """Whether an entry, a row's sum or its norm never varies, or the matrices are symmetric."""
-    spread = np.ptp(draws, axis=0)
-    has_fixed_sum = np.ptp(draws.sum(-1), axis=0) < 1e-5 * spread.sum(-1)
-    has_fixed_norm = np.ptp((draws**2).sum(-1), axis=0) < 1e-5 * (spread**2).sum(-1)
-    is_square = draws.ndim > 2 and draws.shape[-1] == draws.shape[-2] > 1
-    is_symmetric = is_square and np.allclose(draws, draws.swapaxes(-1, -2), rtol=1e-4, atol=0)
-    return bool(np.any(spread == 0) or np.any(has_fixed_sum | has_fixed_norm) or is_symmetric)

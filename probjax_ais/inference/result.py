@@ -11,6 +11,7 @@ import numpy as np
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import InferenceError, Status, blame, has_failed
 from probjax_ais.inference.bridge import Origin
+from probjax_ais.inference.mistakes import flaw_of_draws
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.supports import Support
 from probjax_ais.inference.tables import format_table, with_error
@@ -73,7 +74,8 @@ class Inference:
     def summary(self, draws: PyTree = None, *, max_rows: int = 40) -> str:
         """Return the evidence, how it was found, and a table of up to `max_rows` parameters.
 
-        `draws`, with leaves of shape (num_draws, ...), are shown in place of the particles.
+        `draws`, with leaves of shape (num_draws, ...), are shown in place of the particles. Given
+        a model from `from_numpyro`, it shows that model's sites.
         """
         if np.ndim(self.status):
             raise ValueError(
@@ -92,6 +94,8 @@ class Inference:
             lines.append("The model has no usable gradient, so any moves were pcn")
         if self.nan_share:
             lines.append(f"NaN counted as zero likelihood on {self.nan_share:.2%} of the prior")
+        if hasattr(draws, "constrain"):
+            draws = draws.constrain(self.particles)
         table = _parameter_table(self.particles if draws is None else draws, max_rows)
         return "\n".join([*lines, "", table])
 
@@ -113,7 +117,8 @@ class Inference:
 def raise_failure(result: Inference) -> None:
     """Raise `InferenceError` if the status is known, and is not OK."""
     if has_failed(result.status):
-        raise InferenceError(result, blame(result.status, result.offender))
+        flaw = flaw_of_draws("sample_prior(key)", result.traits.prior_draws)
+        raise InferenceError(result, f"{blame(result.status, result.offender)} {flaw}".strip())
 
 
 def _method(plan: Plan | None) -> str:

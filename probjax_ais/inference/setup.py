@@ -1,22 +1,26 @@
 """From a user's arguments to a `Problem`, with the checks that need only draws of the prior."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from probjax_ais.core.explaining import describe, noting
 from probjax_ais.core.packing import Packed, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.inference import prior_checks
 from probjax_ais.inference.autopilot import Autopilot
 from probjax_ais.inference.gradient_checks import has_reverse_mode, has_usable_gradient
+from probjax_ais.inference.mistakes import ORDER
 from probjax_ais.inference.model import Law, Likelihood, Skeleton, supports_of_leaves
 from probjax_ais.inference.problem import Problem, pool_size
 from probjax_ais.moves.batch import Rows
 from probjax_ais.moves.continuous import ContinuousMove
 from probjax_ais.moves.custom import custom_move
+from probjax_ais.moves.density import scalar
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
@@ -65,6 +69,7 @@ class Setup(NamedTuple):
 def set_up(key: jax.Array, request: Request) -> Setup:
     """Check the shapes of a model, draw from its prior, and choose the move."""
     particle = _shape_of_draw("sample_prior", request.sample_prior, key)
+    _try_densities(request, particle)
     move, size = request.move, population.num_coordinates(particle)
     if size == 0:
         move = as_population_move(custom_move(_stay))
@@ -126,12 +131,28 @@ def _stay(key: jax.Array, position: PyTree, target: Any) -> PyTree:
 
 
 def _shape_of_draw(name: str, sample: Packed, key: jax.Array) -> PyTree:
-    shapes = jax.eval_shape(
-        lambda key: population.take(population.draw_many(sample, key, 1), 0), key
-    )
+    with noting(
+        f"This happened in {name}, which must map a key, and nothing else, to one draw. {ORDER}"
+    ):
+        shapes = jax.eval_shape(
+            lambda key: population.take(population.draw_many(sample, key, 1), 0), key
+        )
     if not jax.tree.leaves(shapes):
         raise TypeError(f"{name}(key) must return one particle, but returned {shapes!r}.")
     return shapes
+
+
+def _try_densities(request: Request, particle: PyTree) -> None:
+    """Trace each density by itself, so that an error can say which it came from."""
+    for name in ("logprior", "loglikelihood"):
+        function = getattr(request, name)
+        with noting(
+            f"This happened in {name}. Its only argument is one draw of sample_prior, here "
+            f"{describe(particle)}; to bind data, use Partial(function, data). {ORDER}"
+        ):
+            jax.eval_shape(
+                partial(scalar(name, function) if name == "logprior" else function), particle
+            )
 
 
 def _own_law(

@@ -19,14 +19,16 @@ from probjax_ais.inference.gradient_checks import has_reverse_mode
 from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.inference.revival import has_missed_mass, scout
 from probjax_ais.inference.supports import Support
-from probjax_ais.moves.batch import Rows
+from probjax_ais.moves.batch import Columns, Rows
 from probjax_ais.moves.crank_nicolson import pcn
 from probjax_ais.moves.density import LogDensity, scalar
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.hamiltonian import hmc
 from probjax_ais.moves.mapped import as_population_move
+from probjax_ais.moves.params import Metric, MoveParams
 from probjax_ais.population import particles as population
 from probjax_ais.population.batching import safe_batch_size
+from probjax_ais.population.layout import Layout
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.paths import geometric_path
 from probjax_ais.tempering.posterior import PosteriorPath
@@ -35,7 +37,7 @@ from probjax_ais.tempering.state import SamplerInfo, SamplerState
 
 _TARGET_ESS, _TARGET_CORRELATION, _MAX_MOVES, _MAX_STEPS = 0.9, 0.1, 100, 2000
 _PARTICLES_PER_DENSE_COORDINATE = 20
-_NUM_PROBES = 16
+_NUM_PROBES, _NUM_SCORES = 16, 256
 
 
 class _Lineage(NamedTuple):
@@ -144,6 +146,7 @@ def _carry(
         Partial(_old_logposterior, old, anchor), Partial(PosteriorPath.logposterior, new, anchor)
     )
     halfway = partial(path, temperature=0.5)
+    is_smooth = False
     if move is None:
         dense = _PARTICLES_PER_DENSE_COORDINATE * population.num_coordinates(anchor) <= count
         is_smooth = not lacks_gradient and has_reverse_mode(halfway, anchor)
@@ -172,9 +175,10 @@ def _carry(
     def begin(state: PyTree, params: PyTree) -> PyTree:
         return tuning.init(state, params), _Lineage(founders, jnp.array(True)), jnp.zeros((), float)
 
-    ran = run(
-        run_key, kernel, state, _fitted(kernel, state), _MAX_STEPS, adaptor=Adaptor(begin, follow)
-    )
+    params = _fitted(kernel, state)
+    if is_smooth:
+        params = _shortened(params, path.logbase, result.particles, batch_size)
+    ran = run(run_key, kernel, state, params, _MAX_STEPS, adaptor=Adaptor(begin, follow))
     _, lineage, num_moves = ran.adaptor_state
     stderr, num_effective = _errors(result, lineage)
 
@@ -216,6 +220,18 @@ def _fitted(kernel: Sampler, state: SamplerState) -> PyTree:
     if "inverse_mass_matrix" not in fields_of(params):
         return params
     return particle_adaptor().update(None, state, params, None)[1]
+
+
+def _shortened(
+    params: MoveParams, logdensity: Any, draws: PyTree, batch_size: int | None
+) -> MoveParams:
+    """Fit the step to the scores: the metric spans all modes, and there may be only one stage."""
+    layout = Layout.of(draws)
+    batch = Columns(layout.to_columns(draws)[:, :_NUM_SCORES], layout, True, batch_size)
+    (scores,) = batch.evaluate(logdensity).gradients
+    whitened = Metric.unscaled(params, layout).whiten(jnp.where(jnp.isfinite(scores), scores, 0))
+    stiffness = jnp.max(jnp.mean(jnp.abs(whitened), axis=1))  # About 0.8 for a Gaussian.
+    return params._replace(step_size=params.step_size / jnp.maximum(stiffness, 1))
 
 
 def _errors(result: Inference, lineage: _Lineage) -> tuple[jax.Array, jax.Array]:

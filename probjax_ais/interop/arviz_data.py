@@ -9,7 +9,7 @@ import xarray
 
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status
-from probjax_ais.diagnostics.runs import Run, as_runs, pooled_evidence
+from probjax_ais.diagnostics.runs import Run, as_runs, pooled_evidence, warn_if_tempered
 from probjax_ais.population.resampling import systematic
 
 _AXES = "chain", "draw"
@@ -48,6 +48,8 @@ def to_arviz(result: Any, model: Any = None, *, log_likelihood: bool = False) ->
     """
     runs = as_runs(result)
     _check(runs, model, log_likelihood)
+    for part in result if type(result) in (list, tuple) else [result]:
+        warn_if_tempered("A run", part, stacklevel=2)
     draws = [_equally_weighted(run, seed) for seed, run in enumerate(runs)]
     particles = jax.tree.map(lambda *chains: np.stack(chains), *draws)
     groups = {"posterior": _dataset(particles if model is None else model.constrain(particles))}

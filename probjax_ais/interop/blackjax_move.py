@@ -221,6 +221,8 @@ class BlackjaxChain:
 
     def _algorithm(self, params: dict[str, Any], **changes: Any) -> Any:
         move = self.move
+        if move.tuned and not isinstance(params, dict):
+            raise TypeError(f"params must come from kernel.init_params, but got {params!r}.")
         parameters = {name: x.unpack() for name, x in move.others.items()} | dict(move.counts)
         parameters |= {name: params[name] for name in move.tuned} | changes
         logdensity: LogDensity = scalar("The log density", self.target)

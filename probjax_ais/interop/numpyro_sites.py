@@ -42,6 +42,8 @@ class Program:
         """Bind the arguments. Integers, which may be sizes, are never traced."""
 
         def hold(leaf: Any) -> Any:
+            if hasattr(leaf, "to_numpy") and np.ndim(leaf) == 1:  # A column of a data frame.
+                leaf = leaf.to_numpy()
             if is_traced(leaf) or (traces_data and _is_data(leaf)) or inspect.isroutine(leaf):
                 return leaf
             return _Fixed(leaf, None if np.isscalar(leaf) else object())

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_in
+from probjax_ais.core.explaining import describe
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
 from probjax_ais.moves.density import Density, LogDensity
@@ -101,7 +102,7 @@ class CustomChain:
         if not (isinstance(output, tuple) and len(output) == 2):
             raise TypeError(
                 "A custom_move with params must return (position, info), but returned "
-                f"{_describe(output)}."
+                f"{describe(output)}."
             )
         return PositionState(refuse_derivatives(conform(output[0], state.position))), output[1]
 
@@ -122,11 +123,7 @@ def conform(new: PyTree, old: PyTree) -> PyTree:
     structure: Any = jax.tree.structure(old)
     if not (structure == jax.tree.structure(new) and jax.tree.all(jax.tree.map(fits, new, old))):
         raise TypeError(
-            f"The move must return a position like the one it was given, {_describe(old)}, "
-            f"but returned {_describe(new)}."
+            f"The move must return a position like the one it was given, {describe(old)}, "
+            f"but returned {describe(new)}."
         )
     return jax.tree.map(lambda a, b: jnp.asarray(a).astype(b.dtype), new, old)
-
-
-def _describe(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{list(jnp.shape(leaf))}", tree)

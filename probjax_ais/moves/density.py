@@ -100,7 +100,8 @@ def scalar(name: str, logdensity: LogDensity) -> Term:
         if value.size != 1:
             raise ValueError(
                 f"{name} must return one number for one particle, but returned shape "
-                f"{value.shape}. Sum it over the coordinates."
+                f"{value.shape}. Sum it over the coordinates; or if the particle is "
+                "many draws, make its sampler return one."
             )
         return value.reshape(())
 

@@ -22,6 +22,10 @@ def as_population_move(move: Move | PopulationMove, name: str = "move") -> Popul
         return move
     if inspect.isfunction(move) and move.__module__.startswith(__package__):
         raise TypeError(f"{name} needs parentheses: write {move.__name__}(...).")
+    if type(move).__module__.startswith("blackjax"):
+        raise TypeError(
+            f"{name} is BlackJAX's. Wrap it, as in interop.from_blackjax(blackjax.nuts)."
+        )
     return MappedMove(pack_function(name, move))
 
 

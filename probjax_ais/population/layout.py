@@ -29,8 +29,9 @@ class Layout:
             if not is_real(leaf):
                 raise TypeError(
                     f"particles{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, but this "
-                    "move or adaptor needs real floating-point values. Convert them, or give "
-                    "discrete ones a move such as discrete_gibbs, with blocks if they are mixed."
+                    "move or adaptor needs real floating-point values. Convert those of a "
+                    "continuous parameter, and give discrete ones "
+                    " a move such as discrete_gibbs, with blocks if they are mixed."
                 )
         return cls.of_any(particles)
 

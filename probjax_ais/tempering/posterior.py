@@ -88,10 +88,15 @@ class _PosteriorTarget(Target):
             return terms
         if shape == () and terms.squeeze().ndim <= 1:
             return jnp.sum(terms)
+        if shape == ():
+            raise ValueError(
+                f"loglikelihood returned shape {terms.shape} for one particle, and not a number or "
+                "a vector of terms. Sum a table of terms yourself; but first check that data of "
+                "shape (n, 1) have not broadcast against (n,)."
+            )
         raise ValueError(
             f"loglikelihood returned shape {terms.shape} for one particle, but the temperature "
-            f"has shape {shape}. Return one term for each entry of the temperature; a scalar "
-            "temperature takes one number, or a vector of terms to sum."
+            f"has shape {shape}. Return one term for each entry of the temperature."
         )
 
 

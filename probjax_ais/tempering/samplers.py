@@ -158,7 +158,10 @@ def _path(logprior: Any, loglikelihood: Any, path: Any) -> Path:
         )
     if path is not None and logprior is None and loglikelihood is None:
         return path if isinstance(path, Path) else FunctionPath(pack_function("path", path))
-    raise TypeError("Pass either both logprior and loglikelihood, or path= alone.")
+    raise TypeError(
+        "Pass either both logprior and loglikelihood, or path= alone. For a NumPyro model, "
+        "they are model.logprior and model.loglikelihood."
+    )
 
 
 def _mutation(
