@@ -18,8 +18,8 @@ _SCOUT_ESS, _SCOUT_CORRELATION, _MAX_SCOUT_MOVES, _MAX_STEPS = 0.7, 0.6, 20, 200
 _MAX_SHARE, _CHANCE_DRAWS = 0.04, 8
 # Each range is widened at both ends by this share of its width.
 _MARGIN = 0.25
-# The range of a thousand normal draws, over the median gap between two.
-_GAUSSIAN_RANGE = 7
+# In median gaps between two draws. A thousand normal draws span about 7.
+_MAX_RANGE = 20
 
 
 def scout(
@@ -70,12 +70,11 @@ def has_missed_mass(
     """
     found, known = as_real_columns(scouts.particles).T, as_real_columns(carried).T
     low, high = known.min(axis=0), known.max(axis=0)
-    # Scouts that share one ancestor in a heavy tail must not pass for a mode.
-    heaviness = (high - low) / (
-        _GAUSSIAN_RANGE * jnp.median(jnp.abs(known - jnp.roll(known, 1, 0)), axis=0)
-    )
-    slack = _MARGIN * (high - low) * jnp.fmax(heaviness, 1)
-    is_beyond = (found < low - slack) | (found > high + slack)
+    slack = _MARGIN * (high - low)
+    typical_gap = jnp.median(jnp.abs(known - jnp.roll(known, 1, axis=0)), axis=0)
+    # In a heavy tail, scouts that share one far ancestor would pass for a mode.
+    is_light = high - low <= _MAX_RANGE * typical_gap
+    is_beyond = is_light & ((found < low - slack) | (found > high + slack))
     gains_more = scout_gains > gains.max() + _MARGIN * jnp.ptp(gains) + 1
     shares = jnp.exp(scouts.log_weights)[:, None] * jnp.column_stack([is_beyond, gains_more])
     # Scouts that were trapped in a poor mode have little evidence to show for it.
