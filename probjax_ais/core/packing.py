@@ -52,8 +52,8 @@ def pack(value: Any, calls: Iterable[Any] = ()) -> Packed:
     if isinstance(value, Packed):
         return value
     leaves, structure = jax.tree.flatten(value)
-    numbers = tuple(leaf if is_number(leaf) else None for leaf in leaves)
-    others = tuple(None if is_number(leaf) else _hashable(leaf) for leaf in leaves)
+    numbers = tuple(leaf if _is_number(leaf) else None for leaf in leaves)
+    others = tuple(None if _is_number(leaf) else _hashable(leaf) for leaf in leaves)
     functions = filter(callable, (value, *(x for x in leaves if x is not value), *calls))
     # Structures of unlike registered dataclasses can compare equal; their hashes differ.
     return Packed(numbers, others, structure, (hash(structure), *map(captures, functions)))
@@ -66,8 +66,8 @@ def pack_function(name: str, function: Any) -> Packed:
     return pack(function)
 
 
-def is_number(leaf: Any) -> bool:
-    """Whether `pack` makes a leaf an input. Python flags steer control flow, so they are not."""
+def _is_number(leaf: Any) -> bool:
+    # Python flags steer control flow, so they stay in the program.
     return isinstance(leaf, _NUMBERS) and not isinstance(leaf, bool)
 
 

@@ -69,7 +69,6 @@ class Setup(NamedTuple):
 def set_up(key: jax.Array, request: Request) -> Setup:
     """Check the shapes of a model, draw from its prior, and choose the move."""
     particle = _shape_of_draw("sample_prior", request.sample_prior, key)
-    _try_densities(request, particle)
     move, size = request.move, population.num_coordinates(particle)
     if size == 0:
         move = as_population_move(custom_move(_stay))
@@ -85,6 +84,7 @@ def set_up(key: jax.Array, request: Request) -> Setup:
         skeleton = Skeleton(structure, tuple(leaves))
         supports = tuple(skeleton.strip(supports))
 
+    _try_densities(request, particle)
     prior = Law(request.logprior, request.sample_prior, supports, skeleton)
     likelihood = Likelihood(request.loglikelihood, prior)
     own = _own_law(key, request, particle, prior, allows_references)

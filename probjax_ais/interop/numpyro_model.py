@@ -89,7 +89,7 @@ class NumPyroModel:
 
     @property
     def pointwise_loglikelihood(self) -> Callable[[Values], jax.Array]:
-        """Maps one particle to each observation's term, in the model's order: shape (m,)."""
+        """Maps one particle to each observation's term, in the model's order, shape (m,)."""
         return Partial(_pointwise, self)
 
     @property
