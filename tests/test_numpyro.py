@@ -96,6 +96,7 @@ def test_a_sparse_dirichlet_keeps_its_small_shares():
 
     model = from_numpyro(counts, np.array([3, 0, 0, 0]))
     assert_evidence(model, np.log(special.poch(0.1, 3) / special.poch(0.4, 3)))
+    assert np.isfinite(jax.vmap(model.logprior)(draws(model, 50_000))).all()
     pa.testing.check_invariance(
         KEY, pa.hmc(2), model.logprior, model.sample_prior, num_chains=20_000
     )

@@ -54,7 +54,8 @@ class _StickBreaking:
     """In logs. NumPyro's subtracts from 1, which loses the small shares of a sparse Dirichlet."""
 
     def __call__(self, free: jax.Array) -> jax.Array:
-        return jax.nn.softmax(self._log_shares(free))
+        # At a share of zero, a sparse Dirichlet's density is infinite.
+        return jnp.maximum(jax.nn.softmax(self._log_shares(free)), jnp.finfo(free.dtype).tiny)
 
     def inv(self, value: jax.Array) -> jax.Array:
         value = jnp.maximum(value, jnp.finfo(value.dtype).tiny)
