@@ -24,7 +24,7 @@ from probjax_ais.diffusion.schedules import Level, NoiseSchedule, check_schedule
 from probjax_ais.diffusion.steering import Move, Outlook, Scene, Steering, as_shape
 from probjax_ais.diffusion.warmup import warm_up
 from probjax_ais.moves.batch import Columns
-from probjax_ais.moves.density import LogDensity, scalar
+from probjax_ais.moves.density import LogDensity, nan_as_zero, scalar
 from probjax_ais.population import exchange
 from probjax_ais.population.fusion import sum_rows
 from probjax_ais.population.layout import Layout
@@ -132,7 +132,7 @@ class ScoreGuide(Steering):
         def evaluate(points: jax.Array) -> jax.Array:
             batch = Columns(points, self._layout, False, batch_size)
             (values,) = batch.evaluate(scalar("log_target", self.log_target)).values
-            return jnp.where(jnp.isnan(values), -jnp.inf, values) if reject_nan else values
+            return nan_as_zero(values) if reject_nan else values
 
         return evaluate
 

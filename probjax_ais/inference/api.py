@@ -107,10 +107,11 @@ def infer(
     """
     check_key(key)
     size = check_budget(tolerance, max_evaluations, num_particles, plan)
-    if support is None and isinstance(density := pack(logprior).unpack(), JointDensity):
+    packed_prior = pack_function("logprior", logprior)
+    if support is None and isinstance(density := packed_prior.unpack(), JointDensity):
         support = density.support
     request = Request(
-        logprior=pack_function("logprior", logprior),
+        logprior=packed_prior,
         loglikelihood=pack_function("loglikelihood", loglikelihood),
         sample_prior=pack_function("sample_prior", sample_prior),
         support=pack(support),

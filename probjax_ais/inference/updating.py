@@ -21,7 +21,7 @@ from probjax_ais.inference.revival import has_missed_mass, scout
 from probjax_ais.inference.supports import Support
 from probjax_ais.moves.batch import Columns, Rows
 from probjax_ais.moves.crank_nicolson import pcn
-from probjax_ais.moves.density import LogDensity, scalar
+from probjax_ais.moves.density import LogDensity, nan_as_zero, scalar
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.hamiltonian import hmc
 from probjax_ais.moves.mapped import as_population_move
@@ -125,8 +125,7 @@ def update(
 
 def _old_logposterior(path: PosteriorPath, anchor: PyTree, position: PyTree) -> jax.Array:
     """The old result has no mass where this was NaN, and the check on the support must know."""
-    value = path.logposterior(anchor, position)
-    return jnp.where(jnp.isnan(value), -jnp.inf, value)
+    return nan_as_zero(path.logposterior(anchor, position))
 
 
 @partial(jax.jit, static_argnums=(5, 6, 7))
@@ -188,7 +187,7 @@ def _carry(
     scouts, scout_cost = scout(scout_key, result.traits.prior_draws, new, anchor, move, batch_size)
     both = jax.tree.map(lambda *x: jnp.concatenate(x), particles, scouts.particles)
     before, after = (_loglikelihoods(side, both, anchor, batch_size) for side in (old, new))
-    gains = after - jnp.where(jnp.isnan(before), -jnp.inf, before)
+    gains = after - nan_as_zero(before)
     is_incomplete = has_missed_mass(
         scouts, gains[count:], particles, gains[:count], log_evidence, num_effective
     )

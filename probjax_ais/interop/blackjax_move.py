@@ -26,6 +26,7 @@ from probjax_ais.moves.ensemble import Probe
 from probjax_ais.moves.mapped import MappedMove
 from probjax_ais.moves.params import make_params
 from probjax_ais.population.layout import Layout
+from probjax_ais.population.particles import has_moved
 
 _STEP_SIZES, _METRIC = ("step_size", "sigma"), "inverse_mass_matrix"
 # Modules of blackjax.mcmc whose chains do not follow the density that they are given.
@@ -192,8 +193,7 @@ class BlackjaxChain:
         names = "acceptance_rate", "is_divergent", "num_integration_steps"
         kept = {name: jnp.asarray(getattr(info, name)) for name in names if hasattr(info, name)}
         if "acceptance_rate" not in kept:
-            has_moved = jnp.any(ravel_pytree(new.position)[0] != ravel_pytree(state.position)[0])
-            kept["acceptance_rate"] = has_moved.astype(float)
+            kept["acceptance_rate"] = has_moved(new.position, state.position).astype(float)
         return refuse_derivatives(new), kept
 
     def default_adaptation(self) -> Adaptor:

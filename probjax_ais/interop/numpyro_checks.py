@@ -102,7 +102,7 @@ def _faults(program: Program) -> list[dict[str, jax.Array]]:
         return {name: jnp.mean(flag) for name, flag in flags.items()}
 
     return [
-        {name: x > 0 for name, x in _has_impossible_data(program).items()},
+        _has_impossible_data(program),
         {name: x > 0 for name, x in share(_uses_masked, 8).items()},
         {name: x > _MAX_UNRESOLVED for name, x in share(_is_unresolved, _NUM_DRAWS).items()},
     ]

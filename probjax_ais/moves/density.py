@@ -79,6 +79,11 @@ def scale(coefficient: ArrayLike, term: jax.Array) -> jax.Array:
     return coefficient * jnp.where(coefficient == 0, 0, term)
 
 
+def nan_as_zero(logdensity: jax.Array) -> jax.Array:
+    """Count a log density of NaN as a density of zero."""
+    return jnp.where(jnp.isnan(logdensity), -jnp.inf, logdensity)
+
+
 def as_floats(name: str, value: object) -> jax.Array:
     """Return what the function called `name` returned, in the default float dtype."""
     if value is None or isinstance(value, tuple | dict):

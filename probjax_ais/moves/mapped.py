@@ -90,8 +90,7 @@ class _KernelEnsemble:
             new, info = kernel.step(key, old, self._params)
             rate = fields_of(info).get("acceptance_rate")
             if rate is None:
-                changes = jax.tree.map(lambda a, b: jnp.any(a != b), new.position, old.position)
-                rate = jnp.any(jnp.stack(jax.tree.leaves(changes)))
+                rate = population.has_moved(new.position, old.position)
             return new, (jnp.mean(jnp.asarray(rate, float)), info)
 
         return self._map(step, index + 1, chains)

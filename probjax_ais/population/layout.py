@@ -30,8 +30,8 @@ class Layout:
                 raise TypeError(
                     f"particles{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, but this "
                     "move or adaptor needs real floating-point values. Convert those of a "
-                    "continuous parameter, and give discrete ones "
-                    " a move such as discrete_gibbs, with blocks if they are mixed."
+                    "continuous parameter, and give discrete ones a move such as discrete_gibbs, "
+                    "with blocks if they are mixed."
                 )
         return cls.of_any(particles)
 

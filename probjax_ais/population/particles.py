@@ -64,6 +64,12 @@ def where(mask: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     return jax.tree.map(choose, if_true, if_false)
 
 
+def has_moved(new: PyTree, old: PyTree) -> jax.Array:
+    """Whether two positions of one particle differ in any entry."""
+    changes = jax.tree.map(lambda a, b: jnp.any(a != b), new, old)
+    return jnp.any(jnp.stack(jax.tree.leaves(changes)))
+
+
 def map_particles(
     fn: Callable[[PyTree], Any], particles: PyTree, batch_size: int | None, axis: int = 0
 ) -> Any:

@@ -12,7 +12,7 @@ from probjax_ais.core.lanes import in_any_lane
 from probjax_ais.core.packing import Packed
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.core.status import Status, first_failure, or_else, unless_zero
-from probjax_ais.moves.density import scalar
+from probjax_ais.moves.density import nan_as_zero, scalar
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population import weights
 from probjax_ais.population.particles import count, draw_many, take
@@ -143,4 +143,4 @@ def _flat(position: PyTree) -> float:
 
 def _log_weight(energy: Packed, reject_nan: bool, candidate: PyTree, position: PyTree) -> jax.Array:
     value = -scalar("energy", lambda x: energy(x, candidate))(position)
-    return jnp.where(jnp.isnan(value), -jnp.inf, value) if reject_nan else value
+    return nan_as_zero(value) if reject_nan else value
