@@ -1,13 +1,19 @@
 #!/usr/bin/env bash
 # Runs one job in a virtual environment, which it first makes or brings up to date.
-# PYTHON chooses the interpreter (3.11 or later), VENV the environment's folder, and JAX a version.
+# PYTHON chooses another interpreter than that of .python-version, and VENV the environment's folder.
 set -euo pipefail
 cd "$(dirname "$0")"
 venv=${VENV:-.venv}
+python=${PYTHON:-python$(<.python-version)}
 
 install() {
-  [ -x "$venv/bin/pip" ] || "${PYTHON:-python3}" -m venv "$venv"
-  "$venv/bin/pip" install --quiet --editable "$@" ${JAX:+"jax==$JAX"}
+  local wanted
+  wanted=$("$python" --version) || { echo "Install $python, or set PYTHON." >&2; exit 1; }
+  if [ "$("$venv/bin/python" --version 2>&1)" != "$wanted" ]; then
+    [ ! -e "$venv/pyvenv.cfg" ] || rm -r "$venv"  # It was made by another Python.
+    "$python" -m venv "$venv"
+  fi
+  "$venv/bin/pip" install --quiet --editable "$@"
 }
 
 job=${1:-}
@@ -29,7 +35,7 @@ case $job in
     install ".[docs]"
     "$venv/bin/sphinx-build" --quiet --fail-on-warning --fresh-env docs site ;;
   package)
-    .ci/package ;;
+    PYTHON=$python .ci/package ;;
   benchmark)
     install ".[benchmark]"
     "$venv/bin/python" -m "benchmarks.${1:-speed}" "${@:2}" ;;

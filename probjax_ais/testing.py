@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from probjax_ais.core.checks import check_count, check_key, check_values
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure, or_else
@@ -90,7 +91,7 @@ def check_invariance(
         Traceback (most recent call last):
         AssertionError: The move does not keep its target invariant: ...
     """
-    check_key(key)
+    key = check_key(key)
     check_values("temperature", temperature, lambda v: v.ndim == 0 and np.isfinite(v), "finite")
     sample = pack_function("sample", sample)
     if num_chains is None:
@@ -112,20 +113,20 @@ def check_invariance(
     return _judge(names, *(np.concatenate(table, dtype=float)[:, live] for table in tables))
 
 
-_draw = jax.jit(draw_many, static_argnums=2)
+_draw = compiled(draw_many, static_argnums=2)
 
 
 def _flat(position: PyTree) -> float:
     return 0.0
 
 
-@partial(jax.jit, static_argnums=5)
+@partial(compiled, static_argnums=5)
 def _follow(
     key: jax.Array,
     kernel: Sampler,
     first: Any,
     params: PyTree,
-    temperature: jax.Array,
+    temperature: float,
     num_moves: int,
 ) -> Any:
     """Return the status, which chains count, and tables of their starts and two later states."""

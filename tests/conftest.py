@@ -6,8 +6,6 @@ import pytest
 
 # The tests spend most of their time compiling.
 FLAGS = "--xla_backend_optimization_level=1 --xla_cpu_parallel_codegen_split_count=1"
-if jax.__version_info__ < (0, 11):  # Later versions have only the slower code generator.
-    FLAGS += " --xla_cpu_use_fusion_emitters=false"
 os.environ.setdefault("XLA_FLAGS", FLAGS)
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_traceback_in_locations_limit", 0)

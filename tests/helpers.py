@@ -1,5 +1,6 @@
 """Small models with exact answers, and ways to run and judge samplers."""
 
+import contextlib
 from unittest import mock
 
 import jax
@@ -133,3 +134,19 @@ def assert_identical(found, expected):
     assert jax.tree.structure(found) == jax.tree.structure(expected)
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         np.testing.assert_array_equal(a, b, strict=True)
+
+
+@contextlib.contextmanager
+def compilations():
+    """Collect the names of the programs that XLA compiles."""
+    names = []
+
+    def note(event, seconds, **details):
+        if event == "/jax/core/compile/backend_compile_duration":
+            names.append(details["fun_name"])
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield names
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)

@@ -2,7 +2,7 @@
 
 from jax.tree_util import Partial
 
-from probjax_ais.core.contract import Adaptor
+from probjax_ais.core.contract import Adaptor, as_adaptor
 from probjax_ais.core.pytrees import PyTree
 
 
@@ -20,6 +20,7 @@ def compose_adaptors(*adaptors: Adaptor) -> Adaptor:
     for adaptor in adaptors:
         if not hasattr(adaptor, "update"):
             raise TypeError(f"Each argument must be one adaptor, but got {adaptor!r}.")
+    adaptors = tuple(map(as_adaptor, adaptors))
     return Adaptor(*(Partial(method, adaptors) for method in (_init, _update, _finalize)))
 
 

@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 
 from probjax_ais.annealing.checks import check_ais
 from probjax_ais.core.checks import check_key, check_values
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.run import run
 from probjax_ais.core.status import InferenceError, Status, has_failed, or_else
@@ -72,7 +73,7 @@ def bidirectional_bounds(
         >>> bool(bounds.lower < -jnp.log(2) < bounds.upper)
         True
     """
-    check_key(key)
+    key = check_key(key)
     schedule = jnp.asarray(schedule, float)
     if schedule.ndim != 1 or not schedule.size:
         raise ValueError(f"schedule must have shape (T,), but has shape {schedule.shape}.")
@@ -97,7 +98,7 @@ def _check_draws(prior_draws: PyTree, posterior_draws: PyTree) -> None:
         )
 
 
-@jax.jit
+@compiled
 def _bound(
     key: jax.Array,
     kernel: Sampler,

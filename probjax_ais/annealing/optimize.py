@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,9 @@ import numpy as np
 
 from probjax_ais.annealing.checks import check_ais
 from probjax_ais.annealing.survey import Ruler, anneal
-from probjax_ais.core.checks import check_count, check_key
-from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.checks import check_count, check_key, check_narrowing
+from probjax_ais.core.compilation import compiled
+from probjax_ais.core.packing import Code, keep_order, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import (
     InferenceError,
@@ -81,17 +82,18 @@ def optimize_schedule(
         >>> bool(schedule.temperatures[19] < 0.2)
         True
     """
-    check_key(key)
+    key = check_key(key)
     if problems is None:
         check_ais(kernel)
     else:
         count(problems, "problems")
+        check_narrowing("problems", problems)
     result = _optimize(
         key,
         pack(kernel) if problems is None else pack_function("With problems, kernel", kernel),
         pack_function("sample_prior", sample_prior),
         params,
-        problems,
+        keep_order(problems),
         check_count("num_steps", num_steps),
         check_count("num_particles", num_particles, minimum=2),
     )
@@ -100,11 +102,11 @@ def optimize_schedule(
     return result
 
 
-@partial(jax.jit, static_argnames=("num_steps", "num_particles"))
+@partial(compiled, static_argnums=(5, 6))
 def _optimize(
     key: jax.Array,
-    kernel: Packed,
-    sample_prior: Packed,
+    kernel: Code,
+    sample_prior: Code,
     params: PyTree,
     problems: PyTree,
     num_steps: int,
@@ -118,11 +120,9 @@ def _optimize(
         temperatures = ruler.divide(size)
 
         def solve(key: jax.Array, *problem: PyTree) -> tuple[jax.Array, jax.Array]:
-            sampler = check_ais(kernel(*problem), "kernel(problem)") if problem else kernel.unpack()
             draw_key, run_key = jax.random.split(key)
             draws = draw_many(lambda key: sample_prior(key, *problem), draw_key, num_particles)
-            state, divergences = anneal(run_key, sampler, draws, params, temperatures, size)
-            return state.status, divergences
+            return kernel.apply(_pilot, problem, run_key, draws, params, temperatures, size)
 
         if problems is None:
             statuses, divergences = (x[None] for x in solve(key))
@@ -142,3 +142,9 @@ def _optimize(
     status = or_else(failures[jnp.argmax(failures != Status.OK)], nothing_seen)
     temperatures = jnp.where(status == Status.OK, ruler.divide(num_steps)[:num_steps], jnp.nan)
     return OptimizedSchedule(temperatures, ruler.lengths[-1], status)
+
+
+def _pilot(kernel: Any, problem: PyTree, key: jax.Array, *args: Any) -> tuple[jax.Array, jax.Array]:
+    sampler = check_ais(kernel(*problem), "kernel(problem)") if problem else kernel
+    state, divergences = anneal(key, sampler, *args)
+    return state.status, divergences

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from probjax_ais.annealing.checks import check_ais
 from probjax_ais.core.checks import check_count, is_traced
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.run import run
 from probjax_ais.core.status import Status
@@ -86,7 +86,7 @@ class _Tally(NamedTuple):
 @pytree_dataclass
 class _Chains:
     sampler: Sampler
-    fn: Packed
+    fn: Code
 
     def refresh(self, tally: _Tally) -> _Tally:
         # A run that has failed stays failed.

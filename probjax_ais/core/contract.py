@@ -49,6 +49,18 @@ class Adaptor:
             object.__setattr__(self, name, pack_function(name, getattr(self, name)))
 
 
+def as_adaptor(adaptor: Any) -> Adaptor:
+    """Return an `Adaptor`, given one, any object with its three methods, or None."""
+    if adaptor is None or isinstance(adaptor, Adaptor):
+        return adaptor or Adaptor()
+    if not all(hasattr(adaptor, name) for name in ("init", "update", "finalize")):
+        raise TypeError(
+            "adaptor must have init, update and finalize, as the result of "
+            f"kernel.default_adaptation() does, but got {adaptor!r}."
+        )
+    return Adaptor(adaptor.init, adaptor.update, adaptor.finalize)
+
+
 class Kernel(Protocol):
     """An algorithm that `run` can drive. State, params and info are immutable pytrees.
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
-from probjax_ais.core.packing import Packed
+from probjax_ais.core.packing import Code
 from probjax_ais.core.pytrees import PyTree, fields_of, is_key
 
 # Another machine, or number of devices, may round this many times differently.
@@ -53,7 +53,7 @@ def are_close(stored: Any, found: Any) -> bool:
 
 
 def _walk(path: str, node: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, Packed):
+    if isinstance(node, Code):
         yield from _walk(path, node.unpack())
     elif isinstance(node, jax.Array | np.ndarray | np.generic | float | complex):
         yield path, node

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core import placement, trace
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.lanes import in_any_lane, in_this_lane
 from probjax_ais.core.pacing import Report
-from probjax_ais.core.packing import Packed
+from probjax_ais.core.packing import Code
 from probjax_ais.core.pytrees import PyTree, fields_of, is_key, pytree_dataclass, select, static
 from probjax_ais.core.result import Result
 from probjax_ais.core.status import Status, first_failure, if_estimate, or_else
@@ -38,7 +39,7 @@ class Loop:
     """All that stays the same in a run. `parts` holds the kernel, adaptor and observers."""
 
     key: jax.Array
-    parts: Packed
+    parts: Code
     num_steps: int
     args: tuple[PyTree, ...]
     params_schedule: PyTree
@@ -118,17 +119,17 @@ class Loop:
     def _params_at(self, index: jax.Array, current: PyTree) -> PyTree:
         return current if self.params_schedule is None else _row(self.params_schedule, index)
 
-    @jax.jit  # Traced once, for the shape of the info and for the loop.
+    @compiled  # Traced once, for the shape of the info and for the loop.
     def _step(self, index: jax.Array, state: PyTree, params: PyTree) -> tuple[PyTree, PyTree]:
         key = jax.random.fold_in(self.key, index)
         return self.parts.unpack()[0].step(key, state, params, *_row(self.args, index))
 
     def _no_info(self, progress: _Progress) -> PyTree:
-        shapes = Loop._step.eval_shape(self, jnp.int32(0), progress.state, progress.params)
+        shapes = jax.eval_shape(self._step, jnp.int32(0), progress.state, progress.params)
         return trace.blank(shapes[1])
 
 
-@jax.jit
+@compiled
 def drive(loop: Loop, state: PyTree, params: PyTree) -> tuple[Result, Report]:
     """Run the whole loop in one program, which is sooner dispatched than the three below.
 
@@ -143,25 +144,25 @@ def drive(loop: Loop, state: PyTree, params: PyTree) -> tuple[Result, Report]:
     return placement.call_at(placement.find(state), whole, loop, state, params)
 
 
-@jax.jit
+@compiled
 def start(loop: Loop, state: PyTree, params: PyTree) -> Carry:
     """`Loop.start`, compiled."""
     return placement.call_at(placement.find(state), Loop.start, loop, state, params)
 
 
-@partial(jax.jit, donate_argnums=1)  # A long trace is not copied in every stretch.
+@partial(compiled, donate_argnums=1)  # A long trace is not copied in every stretch.
 def advance(loop: Loop, carry: Carry, allowance: jax.Array) -> tuple[Carry, Report]:
     """`Loop.advance`, compiled. It consumes `carry`."""
     return placement.call_at(placement.find(carry), Loop.advance, loop, carry, allowance)
 
 
-@jax.jit
+@compiled
 def conclude(loop: Loop, carry: Carry) -> Result:
     """`Loop.conclude`, compiled."""
     return placement.call_at(placement.find(carry), Loop.conclude, loop, carry)
 
 
-@partial(jax.jit, keep_unused=True)  # The arguments say which devices to use.
+@partial(compiled, keep_unused=True)  # The arguments say which devices to use.
 def probe(loop: Loop, carry: Carry) -> jax.Array:
     """Return the kernel's `probe`, if it has one, and the size of what observers now see."""
 

@@ -13,10 +13,11 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from probjax_ais.core.checks import is_traced
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.pytrees import PyTree, is_key, pytree_dataclass, static
+from probjax_ais.core.recording import placement_context
 
 T = TypeVar("T")
-_context = jax.make_user_context()  # Part of the key of every jitted function's cache.
 
 
 @pytree_dataclass
@@ -47,7 +48,7 @@ class Placement:
 
 def current() -> Placement | None:
     """Return the placement of the program that is being traced, if it is sharded."""
-    return _context.value
+    return placement_context.value
 
 
 def choose(mesh: Mesh | None, size: int, particles: PyTree = None) -> Placement | None:
@@ -105,7 +106,7 @@ def call_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
 
     @jax.jit  # Traced once, for its shapes and for the call.
     def placed(*args: Any) -> T:
-        with _context(placement):
+        with placement_context(placement):
             return constrain(fn(*constrain(args)))
 
     mesh = placement.mesh
@@ -125,7 +126,7 @@ def jit_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
 
 
 # `call_at`, compiled. Unused arguments still say which devices to use.
-compile_at = jax.jit(call_at, static_argnums=1, keep_unused=True)
+compile_at = compiled(call_at, static_argnums=1, keep_unused=True)
 
 
 def constrain(tree: T) -> T:
@@ -140,7 +141,7 @@ def on_each_device(fn: Callable[..., T], in_specs: Any, out_specs: Any) -> Calla
     assert placement is not None
 
     def local(*args: Any) -> T:
-        with _context(None):
+        with placement_context(None):
             return fn(*args)
 
     names = frozenset(placement.axes)

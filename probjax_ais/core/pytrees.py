@@ -20,7 +20,7 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
 def pytree_dataclass(cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass whose fields JAX traces, unless marked `static`."""
-    kind: Any = dataclasses.dataclass(frozen=True)(cls)
+    kind: Any = dataclasses.dataclass(frozen=True, eq=getattr(cls, "compares_fields", True))(cls)
     fixed = [f.name for f in dataclasses.fields(kind) if f.metadata.get("static")]
     traced = [f.name for f in dataclasses.fields(kind) if f.name not in fixed]
     keys = [jax.tree_util.GetAttrKey(name) for name in traced]

@@ -10,16 +10,17 @@ import numpy as np
 from probjax_ais.core import loop
 from probjax_ais.core.bar import Style
 from probjax_ais.core.checkpoints import Checkpoints, Directory
-from probjax_ais.core.checks import check_count, check_key, is_traced
-from probjax_ais.core.contract import Adaptor
+from probjax_ais.core.checks import check_count, check_key, check_narrowing, is_traced
+from probjax_ais.core.compilation import one_snapshot
+from probjax_ais.core.contract import Adaptor, as_adaptor
 from probjax_ais.core.pacing import pace
-from probjax_ais.core.packing import pack
+from probjax_ais.core.packing import Methods, Packed
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.result import Result
 from probjax_ais.core.status import InferenceError, has_failed
 from probjax_ais.core.trace import Collect, as_observers
 
-_NO_ADAPTATION = Adaptor()
+_METHODS = "step", "refresh", "status", "is_done", "finalize", "probe"
 
 
 def run(
@@ -78,7 +79,7 @@ def run(
         (20, 3)
     """
     num_steps, thin = check_count("num_steps", num_steps), check_count("thin", thin)
-    check_key(key)
+    key = check_key(key)
     _check_parts(kernel, adaptor, params_schedule)
     _check_params(params)
     args = _as_args(args)
@@ -86,9 +87,11 @@ def run(
     _check_rows("params_schedule", params_schedule, num_steps)
     if hasattr(kernel, "check_args"):
         kernel.check_args(*args)
+    else:
+        check_narrowing("args", args)
     observers = as_observers(collect)
 
-    parts = pack((kernel, _NO_ADAPTATION if adaptor is None else adaptor, observers))
+    parts = Packed.of((Methods.of(kernel, *_METHODS), as_adaptor(adaptor), observers))
     num_rows = num_steps // thin if observers else 0
     job = loop.Loop(key, parts, num_steps, args, params_schedule, num_rows, thin)
     store, style = None, None
@@ -103,8 +106,9 @@ def run(
     if style is None and store is None:
         result, _ = loop.drive(job, state, params)
     else:
-        last = pace(loop.advance, job, loop.start(job, state, params), style, store)
-        result = loop.conclude(job, last)
+        with one_snapshot():
+            last = pace(loop.advance, job, loop.start(job, state, params), style, store)
+            result = loop.conclude(job, last)
     if throw and has_failed(result.status):
         explained = hasattr(kernel, "explain") and not is_traced(result.state)
         raise InferenceError(result, kernel.explain(result.state) if explained else "")
@@ -122,14 +126,7 @@ def _check_parts(kernel: Any, adaptor: Any, params_schedule: PyTree) -> None:
             f"kernel must have a step method, but got {kernel!r}. A move becomes a kernel "
             "when called with a log density, or when given to smc or ais."
         )
-    if adaptor is None:
-        return
-    if not all(hasattr(adaptor, name) for name in ("init", "update", "finalize")):
-        raise TypeError(
-            "adaptor must have init, update and finalize, as the result of "
-            f"kernel.default_adaptation() does, but got {adaptor!r}."
-        )
-    if params_schedule is not None:
+    if adaptor is not None and params_schedule is not None:
         raise ValueError("adaptor and params_schedule both set each step's params; pass one.")
 
 

@@ -6,6 +6,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
+from probjax_ais.core.packing import pack
 from probjax_ais.core.pytrees import PyTree, fields_of
 
 Observer: TypeAlias = Callable[[PyTree, PyTree], PyTree]
@@ -18,7 +19,7 @@ def as_observers(collect: Collect) -> Observers:
     """Map each name to its function, or to None if it names a field."""
     if isinstance(collect, Mapping):
         if all(isinstance(name, str) and callable(fn) for name, fn in collect.items()):
-            return dict(collect)
+            return {name: pack(fn) for name, fn in collect.items()}
     elif isinstance(collect, Iterable):
         names = [collect] if isinstance(collect, str) else list(collect)
         if all(isinstance(name, str) for name in names):

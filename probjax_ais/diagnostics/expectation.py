@@ -7,7 +7,8 @@ import jax
 
 from probjax_ais.core import placement
 from probjax_ais.core.checks import check_batch_size
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.compilation import compiled
+from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, get_field
 from probjax_ais.population import particles, weights
@@ -65,9 +66,9 @@ def _expectation(
     return _average(particles.map_particles(fn, weighted, batch_size), relative)
 
 
-@partial(jax.jit, static_argnums=4)
+@partial(compiled, static_argnums=4)
 def _sharded_expectation(
-    place: Placement, fn: Packed, population: PyTree, log_weights: jax.Array, batch_size: int | None
+    place: Placement, fn: Code, population: PyTree, log_weights: jax.Array, batch_size: int | None
 ) -> PyTree:
     return placement.call_at(
         place, partial(_expectation, batch_size=batch_size), fn, population, log_weights

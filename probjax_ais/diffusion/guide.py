@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.derivatives import refuse_derivatives_in
-from probjax_ais.core.packing import pack, pack_function
+from probjax_ais.core.packing import call_method, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.core.recording import users_precision
 from probjax_ais.diffusion.schedules import Level, NoiseSchedule, check_schedule
 from probjax_ais.diffusion.steering import Move, Outlook, Scene, Steering, as_shape
 from probjax_ais.moves.density import LogDensity, scalar
@@ -96,11 +97,12 @@ class Guide(Steering):
 
     def look(self, noise: Noise, scene: Scene, particles: jax.Array) -> Outlook:
         """Call `predict` once for each particle."""
-        # Networks keep the precision that they were trained in.
-        time, predict = scene.stride.start.time, pack(self.predict).unpack()
+        time = scene.stride.start.time
 
         def twist(x: jax.Array, key: jax.Array) -> tuple[jax.Array, jax.Array]:
-            denoised, log_twist = self._check(predict(key, scene.params, x, time))
+            with users_precision():  # Networks keep the precision that they were trained in.
+                prediction = call_method(pack(self.predict), "__call__", key, scene.params, x, time)
+            denoised, log_twist = self._check(prediction)
             return scalar("The log twist", lambda _: log_twist)(x), denoised
 
         def look_from(row: tuple[jax.Array, jax.Array]) -> Outlook:

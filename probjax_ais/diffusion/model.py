@@ -10,7 +10,7 @@ import numpy as np
 from jax.tree_util import Partial
 
 from probjax_ais.core.checks import check_values
-from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.packing import Code, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.diffusion.guide import Variance
 from probjax_ais.diffusion.schedules import NoiseSchedule, check_schedule
@@ -109,7 +109,7 @@ def _as_function(network: Any) -> tuple[Callable[..., Any], PyTree]:
     """Return the network as a function of `(params, x, t)`, and any weights that it holds."""
     leaves, structure = jax.tree.flatten(network)
     is_array = [isinstance(leaf, jax.Array | np.ndarray) for leaf in leaves]
-    is_function = isinstance(network, functools.partial | Packed | _Skeleton)
+    is_function = isinstance(network, functools.partial | Code | _Skeleton)
     if callable(network) and not is_function and not jax.tree_util.all_leaves([network]):
         others = tuple(None if array else x for x, array in zip(leaves, is_array, strict=True))
         arrays = (x if array else None for x, array in zip(leaves, is_array, strict=True))

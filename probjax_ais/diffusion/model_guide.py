@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.packing import Code, UserCode, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.diffusion.guide import Guide, Hints
 from probjax_ais.diffusion.model import DiffusionModel
@@ -94,7 +94,7 @@ def diffusion_guide(
         )
     potential = pack_function("V", V)
     return ModelGuide(
-        predict=_PlugIn(model, potential),
+        predict=UserCode(_PlugIn(model, potential)),
         log_potential=potential,
         schedule=model.schedule,
         shape=model.shape,
@@ -108,7 +108,7 @@ def diffusion_guide(
 @pytree_dataclass
 class _PlugIn:
     model: DiffusionModel
-    potential: Packed
+    potential: Code
 
     def __call__(
         self, key: jax.Array, params: PyTree, x: jax.Array, t: jax.Array

@@ -1,5 +1,6 @@
 """`diffusion_smc`: checks of its arguments, and the contract's methods around its step."""
 
+import dataclasses
 from functools import partial
 from typing import Any, Literal
 
@@ -10,7 +11,6 @@ from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
 from probjax_ais.core import placement
-from probjax_ais.core.captures import opaque_methods
 from probjax_ais.core.checks import (
     check_batch_size,
     check_count,
@@ -18,13 +18,15 @@ from probjax_ais.core.checks import (
     check_key,
     is_traced,
 )
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives
 from probjax_ais.core.lanes import in_any_lane, in_this_lane
-from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.packing import Code, Packed
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, select, static
 from probjax_ais.core.status import Status, blame, first_failure, or_else
+from probjax_ais.diffusion.schedules import as_input
 from probjax_ais.diffusion.state import DiffusionInfo, DiffusionState, Ledger
 from probjax_ais.diffusion.steering import Scene, Steering, Stride
 from probjax_ais.diffusion.step import Outcome, idle_info, keep_last_good, take_step
@@ -39,7 +41,7 @@ from probjax_ais.population.selection import Selection
 class DiffusionSampler:
     """The kernel that `diffusion_smc` returns. Its state is a `DiffusionState`."""
 
-    guide: Packed
+    guide: Code
     times: jax.Array
     selection: Selection
     batch_size: int | None = static()
@@ -53,7 +55,7 @@ class DiffusionSampler:
         It evaluates no network. Any `params` only have their shapes checked; `run` needs them too.
         The devices of a `mesh` share the population.
         """
-        check_key(key)
+        key = check_key(key)
         size = check_count("num_particles", num_particles)
         place = placement.choose(mesh, size)
         state = self._init(placement.spread(place, key), place, size)
@@ -77,10 +79,10 @@ class DiffusionSampler:
         A state that is finished or has failed comes back unchanged.
         """
         return placement.jit_at(
-            state.ledger.placement, DiffusionSampler._step, self, key, state, params
+            state.ledger.placement, DiffusionSampler._step, self, check_key(key), state, params
         )
 
-    @jax.jit
+    @compiled
     def _step(self, key: jax.Array, state: DiffusionState, params: PyTree) -> Outcome:
         state, params = refuse_derivatives((state, params))
         guide = self.guide.unpack()
@@ -132,7 +134,7 @@ class DiffusionSampler:
         details = f"It stopped at time {state.time!s}, on a grid of {len(self.times) - 1} steps."
         return f"{details} {blame(state.status, state.ledger.offender)}"
 
-    @partial(jax.jit, static_argnums=3)
+    @partial(compiled, static_argnums=3)
     def _init(self, key: jax.Array, place: Placement | None, size: int) -> DiffusionState:
         return placement.call_at(
             place, partial(DiffusionSampler._start, num_particles=size), self, key
@@ -203,19 +205,20 @@ def diffusion_smc(
             f"a {type(guide).__name__}."
         )
     check_fraction("resampling_threshold", resampling_threshold, allow_one=True)
-    packed, times = pack(guide, opaque_methods(guide.schedule, "scales")), jnp.asarray(times, float)
+    guide = dataclasses.replace(guide, schedule=as_input(guide.schedule))  # type: ignore[type-var]
+    packed, times = Packed.of(guide), jnp.asarray(times, float)
     _check_times(packed, times)
     return DiffusionSampler(
         guide=packed,
         times=times,
-        selection=Selection(pack_function("resampling", resampling), resampling_threshold),
+        selection=Selection.of(resampling, resampling_threshold),
         batch_size=check_batch_size(batch_size),
         reject_nan=rejects_nan(on_nan),
     )
 
 
-@jax.jit
-def _assess(packed: Packed, times: jax.Array) -> jax.Array:
+@compiled
+def _assess(packed: Code, times: jax.Array) -> jax.Array:
     """Which of the requirements in `_check_times` hold, shape (4,)."""
     guide = packed.unpack()
     levels = guide.schedule.level(times)
@@ -231,7 +234,7 @@ def _assess(packed: Packed, times: jax.Array) -> jax.Array:
     )
 
 
-def _check_times(guide: Packed, times: jax.Array) -> None:
+def _check_times(guide: Code, times: jax.Array) -> None:
     if times.ndim != 1 or len(times) < 2:
         raise ValueError(f"times must be a vector of 2 or more, but got shape {times.shape}.")
     if is_traced(holds := _assess(guide, times)):

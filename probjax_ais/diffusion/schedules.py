@@ -9,6 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_count, check_values, is_traced
+from probjax_ais.core.packing import Methods
 from probjax_ais.core.pytrees import pytree_dataclass
 
 _TABLE_SIZE = 2048
@@ -223,3 +224,27 @@ def _check_range(name: str, low: Any, high: Any, strict: bool = True) -> None:
             lambda v: v.ndim == 0 and np.isfinite(v) and (v > low if strict else v >= low),
             f"one finite number above {name}_min={low}",
         )
+
+
+def as_input(schedule: NoiseSchedule) -> NoiseSchedule:
+    """Return a schedule that can be an argument of a compiled program."""
+    methods = Methods.of(schedule, "scales", "level", "has_time")
+    return schedule if methods is schedule else _Own(schedule.t_min, schedule.t_max, methods)
+
+
+@pytree_dataclass
+class _Own(NoiseSchedule):
+    """A user's schedule."""
+
+    t_min: Any
+    t_max: Any
+    methods: Methods
+
+    def scales(self, t: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
+        return self.methods.scales(t)
+
+    def level(self, t: ArrayLike) -> Level:
+        return self.methods.level(t)
+
+    def has_time(self, t: jax.Array) -> jax.Array:
+        return self.methods.has_time(t)

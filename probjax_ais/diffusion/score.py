@@ -15,7 +15,7 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_count, check_values
 from probjax_ais.core.derivatives import refuse_derivatives_in
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.diffusion.inner import Belief, Sums, sample_inner
@@ -45,7 +45,7 @@ class Hints(NamedTuple):
 class ScoreGuide(Steering):
     """The guide that `score_guide` returns. Its memory is the `Fit` of the warm-up."""
 
-    log_target: Packed
+    log_target: Code
     schedule: NoiseSchedule
     location: jax.Array
     scale: jax.Array

@@ -10,8 +10,9 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_batch_size, check_count, check_key, is_traced
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.derivatives import refuse_derivatives
-from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.packing import Code, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.result import Result
 from probjax_ais.core.status import InferenceError, Status, has_failed
@@ -73,7 +74,7 @@ def evidence_gradient(
         >>> bool(abs(evidence_gradient(keys[2], result, *model, 0.0) - 1) < 0.1)
         True
     """
-    check_key(key)
+    key = check_key(key)
     if isinstance(posterior, Inference):
         sample = posterior.particles, jnp.zeros_like(posterior.loglikelihoods), jnp.ones(())
     elif isinstance(posterior, Result) and isinstance(state := posterior.state, SamplerState):
@@ -87,10 +88,11 @@ def evidence_gradient(
         raise ValueError("posterior is a batch of results. Map over them with jax.vmap.")
     if has_failed(posterior.status):
         raise InferenceError(posterior)
-    functions = {"logprior": logprior, "loglikelihood": loglikelihood, "sample_prior": sample_prior}
     gradient, edge_moves = _estimate(
         key,
-        *(pack_function(*item) for item in functions.items()),
+        pack_function("logprior", logprior),
+        pack_function("loglikelihood", loglikelihood),
+        pack_function("sample_prior", sample_prior),
         hyperparameters,
         (*sample, posterior.status),
         check_count("num_prior_draws", num_prior_draws),
@@ -105,12 +107,12 @@ def evidence_gradient(
     return gradient
 
 
-@partial(jax.jit, static_argnums=(6, 7))
+@partial(compiled, static_argnums=(6, 7))
 def _estimate(
     key: jax.Array,
-    logprior: Packed,
-    loglikelihood: Packed,
-    sample_prior: Packed,
+    logprior: Code,
+    loglikelihood: Code,
+    sample_prior: Code,
     hyperparameters: PyTree,
     posterior: tuple[Any, ...],
     num_prior_draws: int,

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.checks import check_count, check_key
-from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.compilation import compiled
+from probjax_ais.core.packing import Code, Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.gradients.annealing import Annealing
 from probjax_ais.inference.model import Law, supports_of_leaves
@@ -78,11 +79,11 @@ def annealed_draws(
         support: As for `infer`, but not periodic. Bounds must be declared, since no step is
             rejected: a run that ends outside the support, or diverges, has a weight of zero.
     """
-    check_key(key)
+    key = check_key(key)
     if not isinstance(annealing, Annealing):
         raise TypeError(f"annealing must come from Annealing.start, but got {annealing!r}.")
     count = check_count("num_particles", num_particles)
-    return _anneal(key, pack_function("logtarget", logtarget), annealing, pack(support), count)
+    return _anneal(key, pack_function("logtarget", logtarget), annealing, Packed.of(support), count)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -110,9 +111,9 @@ class _Tempered(Density):
         return base.join(batch.evaluate(self.logtarget))
 
 
-@partial(jax.jit, static_argnums=4)
+@partial(compiled, static_argnums=4)
 def _anneal(
-    key: jax.Array, logtarget: Packed, annealing: Annealing, support: Packed, num_particles: int
+    key: jax.Array, logtarget: Code, annealing: Annealing, support: Code, num_particles: int
 ) -> WeightedDraws:
     law = _in_free_coordinates(logtarget, support.unpack(), annealing.mean)
     layout = Layout.of_one(annealing.mean)
@@ -146,8 +147,8 @@ def _anneal(
     return WeightedDraws(particles, jnp.where(has_diverged, -jnp.inf, log_weights))
 
 
-def _in_free_coordinates(logtarget: Packed, support: PyTree, particle: PyTree) -> Law:
+def _in_free_coordinates(logtarget: Code, support: PyTree, particle: PyTree) -> Law:
     supports = tuple(supports_of_leaves(support, particle))
     if any(s is not None and s.kind == "periodic" for s in supports):
         raise ValueError("support cannot be periodic here. Declare one turn as an interval.")
-    return Law(pack(scalar("logtarget", logtarget)), pack(None), supports, None)
+    return Law(pack(scalar("logtarget", logtarget)), Packed.of(None), supports, None)

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.checks import check_count, check_key, is_traced
-from probjax_ais.core.packing import Packed, pack, pack_function
-from probjax_ais.core.pytrees import PyTree, select
+from probjax_ais.core.compilation import compiled
+from probjax_ais.core.packing import Code, Packed, call_method, pack, pack_function
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.gradients.annealing import Annealing
 from probjax_ais.gradients.lower_bound import evidence_lower_bound
 from probjax_ais.moves.density import LogDensity
@@ -64,13 +65,13 @@ def tune_annealing(
         >>> bool(abs(tuned.bounds[-100:].mean() - jnp.log(jnp.pi / 2) / 2) < 0.02)
         True
     """
-    check_key(key)
+    key = check_key(key)
     num_iterations = check_count("num_iterations", num_iterations)
     if optimizer is None:
         optimizer = _default_optimizer(num_iterations)
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise TypeError(f"optimizer must be like optax.adam(0.01), but got {optimizer!r}.")
-    parts = pack_function("logtarget", logtarget), pack(optimizer), pack(support)
+    parts = pack_function("logtarget", logtarget), pack(optimizer), Packed.of(support)
     tuned = _tune(key, *parts, annealing, num_iterations, num_particles)
     if not is_traced(tuned) and jnp.isnan(tuned.bounds[-1 - num_iterations // 10 :]).mean() > 0.5:
         raise ValueError(
@@ -81,7 +82,6 @@ def tune_annealing(
     return tuned
 
 
-@functools.cache  # The same object finds the same compiled program.
 def _default_optimizer(num_iterations: int) -> Any:
     import optax  # Here, to keep importing the package quick.
 
@@ -89,36 +89,50 @@ def _default_optimizer(num_iterations: int) -> Any:
     return optax.chain(optax.clip_by_global_norm(100.0), optax.adam(rate, b2=0.99))
 
 
-@functools.partial(jax.jit, static_argnums=(5, 6))
+@functools.partial(compiled, static_argnums=(5, 6))
 def _tune(
     key: jax.Array,
-    logtarget: Packed,
-    optimizer: Packed,
-    support: Packed,
+    logtarget: Code,
+    optimizer: Code,
+    support: Code,
     annealing: Annealing,
     num_iterations: int,
     num_particles: int,
 ) -> Tuned:
     import optax
 
-    solver = optax.with_extra_args_support(optimizer.unpack())
-
     def iterate(carry: tuple[Annealing, PyTree], key: jax.Array) -> PyTree:
-        def loss(annealing: Annealing) -> jax.Array:
-            return -evidence_lower_bound(
-                key, logtarget, annealing, num_particles=num_particles, support=support
-            )
-
-        old, state = carry
+        (old, state), loss = carry, _Loss(key, logtarget, support, num_particles)
         value, gradient = jax.value_and_grad(loss)(old)
-        updates, new_state = solver.update(
-            gradient, state, old, value=value, grad=gradient, value_fn=loss
-        )
+        updates, new_state = optimizer.apply(_update, state, old, loss, value, gradient)
         is_sound = jnp.isfinite(value + optax.tree.norm(gradient) + optax.tree.norm(updates))
         cautious = old._replace(log_step_sizes=old.log_step_sizes - _RETREAT)
         carry = select(is_sound, (optax.apply_updates(old, updates), new_state), (cautious, state))
         return carry, jnp.where(is_sound, -value, jnp.nan)
 
-    first = annealing, solver.init(annealing)
+    first = annealing, call_method(optimizer, "init", annealing)
     (annealing, _), bounds = jax.lax.scan(iterate, first, jax.random.split(key, num_iterations))
     return Tuned(annealing, bounds)
+
+
+@pytree_dataclass
+class _Loss:
+    key: jax.Array
+    logtarget: Code
+    support: Code
+    num_particles: int = static()
+
+    compares_fields = False
+
+    def __call__(self, annealing: Annealing) -> jax.Array:
+        options = {"num_particles": self.num_particles, "support": self.support.unpack()}
+        return -evidence_lower_bound(self.key, self.logtarget, annealing, **options)
+
+
+def _update(
+    optimizer: Any, state: PyTree, old: Annealing, loss: _Loss, value: jax.Array, gradient: PyTree
+) -> tuple[PyTree, PyTree]:
+    import optax
+
+    solver = optax.with_extra_args_support(optimizer)
+    return solver.update(gradient, state, old, value=value, grad=gradient, value_fn=loss)

@@ -19,8 +19,9 @@ from probjax_ais.core.checks import (
     check_values,
     is_traced,
 )
+from probjax_ais.core.compilation import one_snapshot
 from probjax_ais.core.pacing import pace
-from probjax_ais.core.packing import pack, pack_function
+from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import has_failed
 from probjax_ais.inference import procedure
@@ -39,6 +40,7 @@ _SECONDS_BEFORE_BAR = 2.0
 
 
 @with_usage
+@one_snapshot()
 def infer(
     key: jax.Array,
     logprior: LogDensity,
@@ -105,18 +107,18 @@ def infer(
         InferenceError: If the status is not OK. It holds the partial result.
         CheckpointError: If the checkpoint is damaged, of another problem, or cannot be written.
     """
-    check_key(key)
+    key = check_key(key)
     size = check_budget(tolerance, max_evaluations, num_particles, plan)
     packed_prior = pack_function("logprior", logprior)
-    if support is None and isinstance(density := packed_prior.unpack(), JointDensity):
-        support = density.support
+    if support is None and isinstance(logprior, JointDensity):
+        support = logprior.support
     request = Request(
         logprior=packed_prior,
         loglikelihood=pack_function("loglikelihood", loglikelihood),
         sample_prior=pack_function("sample_prior", sample_prior),
-        support=pack(support),
+        support=Packed.of(support),
         move=None if move is None else as_population_move(move),
-        reference=None if reference is None else _pack_reference(reference),
+        reference=None if reference is None else pack_reference(reference),
         num_draws=check_count("num_draws", num_draws),
         num_particles=size,
         batch_size=check_batch_size(batch_size),
@@ -166,7 +168,8 @@ def _as_float(number: Any) -> Any:
     return number if is_traced(number) else float(number)
 
 
-def _pack_reference(reference: Any) -> tuple[Any, Any]:
+def pack_reference(reference: Any) -> tuple[Any, Any]:
+    """Check and wrap the argument `reference`."""
     if not (hasattr(reference, "logdensity") and hasattr(reference, "sample")):
         raise TypeError(
             f"reference must be a Reference(logdensity, sample), but got {reference!r}."

@@ -1,6 +1,5 @@
 """One path to the posterior from any source, which is chosen while the program runs."""
 
-import dataclasses
 import enum
 from typing import NamedTuple
 
@@ -83,7 +82,7 @@ class Bridge(Path):
         return wrap(columns, middles, periods)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree_dataclass
 class _BridgeTarget(PowerTarget):
     """Its terms are the source and the log ratio. The log-likelihood rides along, last."""
 

@@ -13,15 +13,19 @@ from jax.tree_util import Partial
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style
 from probjax_ais.core.checkpoints import Checkpoints, Directory
-from probjax_ais.core.checks import check_count, check_key
+from probjax_ais.core.checks import check_count, check_key, check_narrowing
+from probjax_ais.core.compilation import compiled, one_snapshot
 from probjax_ais.core.pacing import Report, pace
-from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.packing import Code, Packed, keep_order, pack_function
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, static
 from probjax_ais.core.status import Status
-from probjax_ais.inference.api import check_budget, infer
+from probjax_ais.inference.api import check_budget, infer, pack_reference
+from probjax_ais.inference.model import Reference
+from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.result import Inference
 from probjax_ais.moves.density import LogDensity
+from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import exchange
 from probjax_ais.population.particles import count, take
 
@@ -38,21 +42,21 @@ class _Harvest(NamedTuple):
 @pytree_dataclass
 class _Batch:
     key: jax.Array
-    logprior: Packed
-    loglikelihood: Packed
-    sample_prior: Packed
+    logprior: Code
+    loglikelihood: Code
+    sample_prior: Code
     datasets: PyTree
-    options: Packed
+    options: Code
     place: Placement | None
     counts: tuple[tuple[str, Any], ...] = static()
     chunk_size: int = static()
 
-    @jax.jit  # Traced once, for the shapes of the results and for the loop.
+    @compiled  # Traced once, for the shapes of the results and for the loop.
     def solve(self, indices: jax.Array) -> Inference:
         def solve_one(row: tuple[jax.Array, PyTree]) -> Inference:
             model = (
                 self.logprior,
-                Partial(Packed.__call__, self.loglikelihood, row[1]),
+                Partial(Code.__call__, self.loglikelihood, row[1]),
                 self.sample_prior,
             )
             options = {**self.options.unpack(), **dict(self.counts), "progress": False}
@@ -61,7 +65,7 @@ class _Batch:
         return exchange.map_blocks(jax.vmap(solve_one), (indices, take(self.datasets, indices)), 0)
 
     def start(self) -> _Harvest:
-        shapes = _Batch.solve.eval_shape(self, jnp.arange(self.chunk_size, dtype=jnp.int32))
+        shapes = jax.eval_shape(self.solve, jnp.arange(self.chunk_size, dtype=jnp.int32))
         size = count(self.datasets)
         room = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
         return _Harvest(jnp.int32(0), room)
@@ -91,7 +95,7 @@ class _Batch:
         return jax.lax.map(densities, jnp.arange(7) * harvest.num_done // 7)
 
 
-@partial(jax.jit, donate_argnums=1)
+@partial(compiled, donate_argnums=1)
 def _advance(batch: _Batch, harvest: _Harvest, allowance: jax.Array) -> tuple[_Harvest, Report]:
     return placement.call_at(batch.place, _Batch.advance, batch, harvest, allowance)
 
@@ -129,12 +133,15 @@ def map_problems(
     Returns:
         An `Inference` whose leaves have a leading axis of m, with no plan.
     """
-    check_key(key)
+    key = check_key(key)
     given = inspect.signature(infer).bind_partial(**options)
     given.apply_defaults()
     check_budget(
         *map(given.arguments.__getitem__, ("tolerance", "max_evaluations", "num_particles", "plan"))
     )
+    check_narrowing("datasets", datasets)
+    if options.get("support") is None and isinstance(logprior, JointDensity):
+        options["support"] = logprior.support
     chunk_size = min(check_count("chunk_size", chunk_size), count(datasets, "datasets"))
     chunk_size *= getattr(mesh, "size", 1)
     place = placement.choose(mesh, chunk_size)
@@ -143,9 +150,9 @@ def map_problems(
         logprior=pack_function("logprior", logprior),
         loglikelihood=pack_function("loglikelihood", loglikelihood),
         sample_prior=pack_function("sample_prior", sample_prior),
-        datasets=placement.replicate(jax.tree.map(jnp.asarray, datasets)),
+        datasets=placement.replicate(jax.tree.map(jnp.asarray, keep_order(datasets))),
         counts=tuple((name, options.pop(name)) for name in _COUNTS if name in options),
-        options=pack(options),
+        options=Packed.of(_pack_options(options)),
         place=place,
         chunk_size=chunk_size,
     )
@@ -156,5 +163,14 @@ def map_problems(
         probe = partial(placement.compile_at, place, _Batch.probe, batch)
         store = Checkpoints(checkpoint, "map_problems", checkpoint_seconds, settings, probe)
     style = Style("data sets", count(datasets)) if progress else None
-    empty = placement.compile_at(place, _Batch.start, batch)
-    return pace(_advance, batch, empty, style, store).results
+    with one_snapshot():
+        empty = placement.compile_at(place, _Batch.start, batch)
+        return pace(_advance, batch, empty, style, store).results
+
+
+def _pack_options(options: dict[str, Any]) -> dict[str, Any]:
+    if options.get("move") is not None:
+        options = options | {"move": as_population_move(options["move"])}
+    if options.get("reference") is not None:
+        options = options | {"reference": Reference(*pack_reference(options["reference"]))}
+    return options

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from probjax_ais.core.packing import Packed
+from probjax_ais.core.packing import Code
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.inference.supports import Support
 from probjax_ais.moves.density import scalar
@@ -56,8 +56,8 @@ class Law:
     has an entry for each free leaf.
     """
 
-    user_logdensity: Packed
-    user_sample: Packed
+    user_logdensity: Code
+    user_sample: Code
     supports: tuple[Support | None, ...]
     skeleton: Skeleton | None = static()
 
@@ -111,7 +111,7 @@ class Law:
 class Likelihood:
     """A user's log-likelihood as a function of free coordinates."""
 
-    function: Packed
+    function: Code
     prior: Law
 
     def __call__(self, free: PyTree) -> ArrayLike:

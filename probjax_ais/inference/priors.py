@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial, keystr
 
-from probjax_ais.core.captures import opaque_methods
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.packing import Packed, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
@@ -64,9 +63,7 @@ def prior(distributions: PyTree) -> Prior:
                 f"distributions{keystr(path)} must have sample and log_prob methods that work on "
                 f"JAX arrays, as numpyro.distributions.Normal(0, 1) does, but got {part!r}."
             )
-    density = JointDensity(
-        tuple(pack(part, opaque_methods(part, *_METHODS)) for _, part in named), structure
-    )
+    density = JointDensity(tuple(pack(part) for _, part in named), structure)
     if not is_traced(draws := _probe(density)) and (flaw := flaw_of_draws("distributions", draws)):
         raise ValueError(flaw)
     return Prior(density, Partial(JointDensity.sample, density))

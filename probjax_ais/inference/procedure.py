@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from probjax_ais.core import placement
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.lanes import when
 from probjax_ais.core.pacing import Report
 from probjax_ais.core.placement import Placement
@@ -63,7 +64,7 @@ class Journey(NamedTuple):
     waiting: Progress | None
 
 
-@jax.jit
+@compiled
 def begin(
     key: jax.Array,
     request: Request,
@@ -76,19 +77,19 @@ def begin(
     return placement.call_at(place, _begin, key, request, tolerance, budget, plan, place)
 
 
-@jax.jit
+@compiled
 def advance(brief: Brief, journey: Journey, allowance: ArrayLike) -> tuple[Journey, Report]:
     """Learn a plan and carry it out, or replay one, for about `allowance` evaluations."""
     return placement.call_at(brief.place, _advance, brief, journey, allowance)
 
 
-@jax.jit
+@compiled
 def conclude(brief: Brief, journey: Journey) -> Inference:
     """Return the result of a journey that has ended."""
     return placement.call_at(brief.place, _conclude, brief, journey)
 
 
-@jax.jit
+@compiled
 def probe(brief: Brief, journey: Journey) -> jax.Array:
     """Return the prior and likelihood at a few stored particles."""
 

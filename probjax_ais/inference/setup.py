@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.explaining import describe, noting
-from probjax_ais.core.packing import Packed, pack
+from probjax_ais.core.packing import Code, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.inference import prior_checks
@@ -36,12 +36,12 @@ NUM_GRADIENT_PROBES = 32
 class Request:
     """The arguments of `infer` that describe the model and the shape of the work."""
 
-    logprior: Packed
-    loglikelihood: Packed
-    sample_prior: Packed
-    support: Packed
+    logprior: Code
+    loglikelihood: Code
+    sample_prior: Code
+    support: Code
     move: PopulationMove | None
-    reference: tuple[Packed, Packed] | None
+    reference: tuple[Code, Code] | None
     reject_nan: bool
     num_draws: int = static()
     num_particles: int = static()
@@ -130,7 +130,7 @@ def _stay(key: jax.Array, position: PyTree, target: Any) -> PyTree:
     return position
 
 
-def _shape_of_draw(name: str, sample: Packed, key: jax.Array) -> PyTree:
+def _shape_of_draw(name: str, sample: Code, key: jax.Array) -> PyTree:
     with noting(
         f"This happened in {name}, which must map a key, and nothing else, to one draw. {ORDER}"
     ):

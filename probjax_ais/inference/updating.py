@@ -10,8 +10,9 @@ from jax.tree_util import Partial
 from probjax_ais.adaptation.metric import particle_adaptor
 from probjax_ais.core import placement
 from probjax_ais.core.checks import check_count, check_key, is_traced
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.contract import Adaptor
-from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.packing import Code, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
 from probjax_ais.core.run import run
 from probjax_ais.core.status import Status, first_failure, has_failed, if_estimate, or_else
@@ -54,7 +55,7 @@ class _Lineage(NamedTuple):
 class _Declared:
     """A log prior, cut to the supports that `infer` was given."""
 
-    logprior: Packed
+    logprior: Code
     supports: tuple[Support | None, ...]
 
     def __call__(self, position: PyTree) -> jax.Array:
@@ -99,7 +100,7 @@ def update(
     Returns:
         An `Inference` with as many draws, and no plan.
     """
-    check_key(key)
+    key = check_key(key)
     if not isinstance(result, Inference) or jnp.ndim(result.status):
         raise TypeError(f"result must be one result of infer or update, but got {result!r}.")
     if has_failed(result.status):
@@ -128,7 +129,7 @@ def _old_logposterior(path: PosteriorPath, anchor: PyTree, position: PyTree) -> 
     return nan_as_zero(path.logposterior(anchor, position))
 
 
-@partial(jax.jit, static_argnums=(5, 6, 7))
+@partial(compiled, static_argnums=(5, 6, 7))
 def _carry(
     key: jax.Array,
     result: Inference,

@@ -52,7 +52,7 @@ class Program:
             raise TypeError(f"model must be a NumPyro model, not yet called, but got {model!r}.")
         while isinstance(inner, Messenger):
             inner = inner.fn
-        return cls(pack(model, calls=[inner]), pack(jax.tree.map(hold, (args, kwargs))))
+        return cls(pack(model), pack(jax.tree.map(hold, (args, kwargs))))
 
     def run(self, choose: Callable[[Site], jax.Array]) -> Sites:
         """Return the sites, when `choose` gives each latent one its value."""

@@ -5,13 +5,15 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from probjax_ais.core.checks import check_key
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_in
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.moves.batch import Evaluation
-from probjax_ais.moves.density import Density, LogDensity, PlainDensity
+from probjax_ais.moves.density import Density, LogDensity, PlainDensity, as_density
 from probjax_ais.moves.ensemble import PopulationMove, Starts, Task
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import lift, lower
@@ -54,7 +56,7 @@ class Chain:
     """See `Kernel` for the methods."""
 
     move: ChainMove
-    target: Packed
+    target: Code
 
     def init(self, key: jax.Array, position: PyTree) -> ChainState:
         """Start the chain at `position`."""
@@ -68,7 +70,7 @@ class Chain:
     def step(self, key: jax.Array, state: ChainState, params: PyTree) -> tuple[ChainState, PyTree]:
         """Make one move."""
         refuse_derivatives_in(self._task.density, state.position)
-        live, seeds = jnp.ones(1, bool), Noise.of(key, 1).seeds
+        live, seeds = jnp.ones(1, bool), Noise.of(check_key(key), 1).seeds
         starts = refuse_derivatives(Starts(lift(state.position), state.evaluation, live, seeds))
         ensemble = self.move.ensemble(self._task, params, starts)
         chains, (_, info) = ensemble.advance(ensemble.start, jnp.int32(0))
@@ -98,11 +100,11 @@ class Chain:
 
     @property
     def _task(self) -> Task:
-        target = self.target.unpack()
+        target = as_density(self.target)
         density = target if isinstance(target, Density) else PlainDensity(self.target)
         return Task(density, None, self.move.carries_gradients)
 
-    @jax.jit
+    @compiled
     def _start(self, position: PyTree) -> ChainState:
         particles = jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), lift(position))
         return self._state_at(particles, self._task.evaluate(particles))

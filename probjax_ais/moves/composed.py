@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from probjax_ais.core.contract import Adaptor
+from probjax_ais.core.contract import Adaptor, as_adaptor
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, replace_params
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.chain import ChainMove
@@ -77,7 +77,7 @@ class ComposedMove(ChainMove):
         Each sees its part's params, info and block of the particles. A part with None, or left
         out of a dict, is not tuned.
         """
-        chosen = tuple(adaptor or Adaptor() for adaptor in self.spread(adaptors, "adaptors"))
+        chosen = tuple(map(as_adaptor, self.spread(adaptors, "adaptors")))
         tuner = _Tuner(self, chosen)
         return Adaptor(*(Partial(f, tuner) for f in (_Tuner.init, _Tuner.update, _Tuner.finalize)))
 

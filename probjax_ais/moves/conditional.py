@@ -1,12 +1,11 @@
 """The density of one block of a particle, with the rest held fixed."""
 
-import dataclasses
 from typing import Any
 
 import jax
 from jax.typing import ArrayLike
 
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.moves.batch import Batch, Columns, Embedded, Evaluation, Term
 from probjax_ais.moves.density import Density, LogDensity
 from probjax_ais.population.block import Block
@@ -14,7 +13,7 @@ from probjax_ais.population.layout import Layout
 from probjax_ais.population.particles import lift, lower
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree_dataclass
 class Conditional(Density):
     """`joint` as a function of `block`, in each of the n particles `wholes`.
 
@@ -22,7 +21,7 @@ class Conditional(Density):
     """
 
     joint: Any
-    block: Block
+    block: Block = static()
     wholes: PyTree
 
     @property

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.contract import Adaptor
+from probjax_ais.core.contract import Adaptor, as_adaptor
 from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_in
 from probjax_ais.core.explaining import describe
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
-from probjax_ais.moves.density import Density, LogDensity
+from probjax_ais.moves.density import Density, LogDensity, as_density
 
 
 def custom_move(
@@ -44,8 +44,7 @@ def custom_move(
     """
     if adaptor is not None and params is None:
         raise ValueError("adaptor has nothing to tune: give custom_move params too.")
-    adaptor = Adaptor() if adaptor is None else adaptor
-    return CustomMove(pack_function("fn", fn), params, adaptor, bool(any_path))
+    return CustomMove(pack_function("fn", fn), params, as_adaptor(adaptor), bool(any_path))
 
 
 class PositionState(NamedTuple):
@@ -58,7 +57,7 @@ class PositionState(NamedTuple):
 class CustomMove:
     """See `custom_move`."""
 
-    fn: Packed
+    fn: Code
     params: PyTree
     adaptor: Adaptor
     any_path: bool = static()
@@ -73,7 +72,7 @@ class CustomChain:
     """One chain of a `custom_move`. See `Kernel` for the methods."""
 
     move: CustomMove
-    target: Packed
+    target: Code
 
     def init(self, key: jax.Array, position: PyTree) -> PositionState:
         """Start the chain at `position`."""
@@ -92,7 +91,7 @@ class CustomChain:
         self, key: jax.Array, state: PositionState, params: PyTree
     ) -> tuple[PositionState, PyTree]:
         """Apply the user's function once."""
-        target = self.target.unpack()
+        target = as_density(self.target)
         if not isinstance(target, Density):  # A sampler guards its own.
             refuse_derivatives_in(target, state.position)
         if self.move.params is None:

@@ -1,16 +1,16 @@
 """Log densities as weighted sums of terms, so that a new temperature needs no evaluation."""
 
 import abc
-import dataclasses
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
+from typing import ClassVar, TypeAlias
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.packing import Code, Packed
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.moves.batch import Batch, Evaluation, Term
 
 LogDensity: TypeAlias = Callable[[PyTree], ArrayLike]
@@ -18,6 +18,8 @@ LogDensity: TypeAlias = Callable[[PyTree], ArrayLike]
 
 class Density(abc.ABC):
     """The log density `sum(coefficient * term(x))`. A coefficient of zero drops its term."""
+
+    compares_fields: ClassVar[bool] = False  # Other libraries hash it, as they would a function.
 
     @property
     @abc.abstractmethod
@@ -56,7 +58,7 @@ class Density(abc.ABC):
         return sum(rest, first)
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree_dataclass
 class PlainDensity(Density):
     """Any function of a position, as a density of one term."""
 
@@ -69,6 +71,11 @@ class PlainDensity(Density):
     @property
     def terms(self) -> tuple[Term, ...]:
         return (scalar("The log density", self.logdensity),)
+
+
+def as_density(target: Code) -> Density | Code:
+    """Return the `Density` that a sampler has packed, or else the user's function as it is."""
+    return target.unpack() if isinstance(target, Packed) else target
 
 
 def scale(coefficient: ArrayLike, term: jax.Array) -> jax.Array:

@@ -5,10 +5,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from probjax_ais.core.contract import Adaptor
-from probjax_ais.core.packing import Packed, pack_function
-from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
+from probjax_ais.core.explaining import noting
+from probjax_ais.core.packing import Code, Packed, pack_function
+from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, static
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.density import Density
 from probjax_ais.moves.ensemble import Ensemble, Move, PopulationMove, Probe, Report, Starts, Task
@@ -26,18 +28,19 @@ def as_population_move(move: Move | PopulationMove, name: str = "move") -> Popul
         raise TypeError(
             f"{name} is BlackJAX's. Wrap it, as in interop.from_blackjax(blackjax.nuts)."
         )
-    return MappedMove(pack_function(name, move))
+    return MappedMove(pack_function(name, move), bool(getattr(move, "any_path", False)))
 
 
 @pytree_dataclass
 class MappedMove(PopulationMove):
     """Any callable from a target to a kernel."""
 
-    move: Packed
+    move: Code
+    suits_any_path: bool = static()
 
     @property
     def any_path(self) -> bool:
-        return getattr(self.move.unpack(), "any_path", False)
+        return self.suits_any_path
 
     @property
     def is_built_in(self) -> bool:
@@ -48,24 +51,53 @@ class MappedMove(PopulationMove):
 
     def params_for(self, particles: PyTree, overrides: dict[str, Any], probe: Probe) -> PyTree:
         density, position = probe()
-        kernel = self.kernel(density)
-        return kernel.init_params(kernel.init(jax.random.key(0), position), **overrides)
+        return self.move.apply(_first_params, density, position, overrides)
 
     def num_evaluations(self, params: PyTree, particle: PyTree) -> int:
         return 2  # What it really does is unknown.
 
     def adaptor(self, density: Density) -> Adaptor:
-        return self.kernel(density).default_adaptation()
+        if isinstance(self.move, Packed):
+            return _kernel(self.move, density).default_adaptation()
+        names = "init", "update", "finalize"
+        return Adaptor(*(Partial(_adapt, self.move, density, name) for name in names))
 
-    def kernel(self, density: Density) -> Any:
-        """Return the single-chain kernel that the move makes for `density`."""
-        kernel = self.move(density)
-        if not (hasattr(kernel, "init") and hasattr(kernel, "step")):
-            raise TypeError(
-                f"move(target) must return a kernel with init and step, but returned {kernel!r}. "
-                "Pass a move such as hmc(), or wrap a function of one particle in custom_move."
-            )
-        return kernel
+
+def _kernel(move: Move, density: Density) -> Any:
+    """Return the single-chain kernel that the move makes for `density`."""
+    with noting():
+        kernel = move(density)
+    if not (hasattr(kernel, "init") and hasattr(kernel, "step")):
+        raise TypeError(
+            f"move(target) must return a kernel with init and step, but returned {kernel!r}. "
+            "Pass a move such as hmc(), or wrap a function of one particle in custom_move."
+        )
+    return kernel
+
+
+def _first_params(move: Move, density: Density, position: PyTree, overrides: Any) -> PyTree:
+    kernel = _kernel(move, density)
+    return kernel.init_params(kernel.init(jax.random.key(0), position), **overrides)
+
+
+def _adapt(move: Code, density: Density, name: str, *args: PyTree) -> PyTree:
+    return move.apply(_call_adaptor, density, name, *args)
+
+
+def _call_adaptor(move: Move, density: Density, name: str, *args: PyTree) -> PyTree:
+    return getattr(_kernel(move, density).default_adaptation(), name)(*args)
+
+
+def _start(move: Move, density: Density, key: jax.Array, position: PyTree) -> PyTree:
+    return _kernel(move, density).init(key, position)
+
+
+def _step(move: Move, density: Density, key: jax.Array, old: PyTree, params: PyTree) -> Any:
+    new, info = _kernel(move, density).step(key, old, params)
+    rate = fields_of(info).get("acceptance_rate")
+    if rate is None:
+        rate = population.has_moved(new.position, old.position)
+    return new, (jnp.mean(jnp.asarray(rate, float)), info)
 
 
 class _KernelEnsemble:
@@ -78,7 +110,7 @@ class _KernelEnsemble:
         positions, self._context = population.where(
             starts.live, both, population.take(both, jnp.argmax(starts.live))
         )
-        self.start = self._map(lambda kernel, key, x: kernel.init(key, x), 0, positions)
+        self.start = self._map(_start, 0, positions)
         if not hasattr(self.start, "position"):
             raise TypeError(
                 "The state of a move's kernel must have a position attribute, but got a "
@@ -86,14 +118,7 @@ class _KernelEnsemble:
             )
 
     def advance(self, chains: PyTree, index: jax.Array) -> tuple[PyTree, Report]:
-        def step(kernel: Any, key: jax.Array, old: PyTree) -> tuple[PyTree, Report]:
-            new, info = kernel.step(key, old, self._params)
-            rate = fields_of(info).get("acceptance_rate")
-            if rate is None:
-                rate = population.has_moved(new.position, old.position)
-            return new, (jnp.mean(jnp.asarray(rate, float)), info)
-
-        return self._map(step, index + 1, chains)
+        return self._map(_step, index + 1, chains, self._params)
 
     def read(self, chains: PyTree) -> tuple[PyTree, Evaluation | None]:
         return population.where(self._starts.live, chains.position, self._starts.particles), None
@@ -101,11 +126,12 @@ class _KernelEnsemble:
     def has_gradient(self, chains: PyTree) -> jax.Array:
         return self._starts.live
 
-    def _map(self, fn: Any, key_index: int | jax.Array, rows: PyTree) -> Any:
-        """Call `fn(kernel, key, row)` for each chain."""
+    def _map(self, fn: Any, key_index: int | jax.Array, rows: PyTree, *args: PyTree) -> Any:
+        """Call `fn(move, density, key, row, *args)` for each chain."""
 
         def call(inputs: tuple[PyTree, jax.Array, PyTree]) -> Any:
-            return fn(self._move.kernel(self._task.density.for_one(inputs[0])), *inputs[1:])
+            density = self._task.density.for_one(inputs[0])
+            return self._move.move.apply(fn, density, *inputs[1:], *args)
 
         inputs = self._context, self._noise.keys(key_index), rows
         return population.map_particles(call, inputs, self._task.batch_size)

@@ -18,14 +18,13 @@ def materialise(array: jax.Array) -> jax.Array:
     """Compute `array` once, where XLA on a CPU would compute it afresh inside each of its uses."""
     place = exchange.shared_by(array.shape[-1]) if array.ndim else None
     if place is not None and array.shape[-1] >= min(place.size, _MIN_SHARED_LENGTH):
-        spec = place.along(-1, array.ndim)  # JAX 0.10 would gather the array to constrain it.
+        spec = place.along(-1, array.ndim)  # Or XLA may gather the array to constrain it.
         return placement.on_each_device(materialise, spec, spec)(array)
     return _pin_on_cpu(array)
 
 
 @functools.partial(jax.jit, inline=True)
 def _pin_on_cpu(array: jax.Array) -> jax.Array:
-    # JAX 0.10 drops an optimization_barrier before it fuses. A layout survives.
     layout = Layout(tuple(range(array.ndim)))
     return jax.lax.platform_dependent(
         array, cpu=lambda x: with_layout_constraint(x, layout), default=lambda x: x

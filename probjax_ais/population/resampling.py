@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from probjax_ais.core import placement
-from probjax_ais.core.checks import check_count
+from probjax_ais.core.checks import check_count, check_key
 from probjax_ais.population import exchange, weights
 
 Scheme: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
@@ -29,7 +29,7 @@ def _scheme(draw: Scheme) -> Callable[[jax.Array, ArrayLike, int], jax.Array]:
         if array.ndim != 1 or array.size == 0:
             raise ValueError(f"log_weights must have shape (n,), but got {array.shape}.")
         array = array.astype(jnp.result_type(array, jnp.float32))
-        return compiled(key, array, check_count("num_samples", num_samples))
+        return compiled(check_key(key), array, check_count("num_samples", num_samples))
 
     return checked
 

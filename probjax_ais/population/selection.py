@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 
-from probjax_ais.core.packing import Packed
+from probjax_ais.core.packing import Code, Packed, pack_function
 from probjax_ais.core.pytrees import pytree_dataclass
 from probjax_ais.population import weights
-from probjax_ais.population.resampling import SORTED_SCHEMES
+from probjax_ais.population.resampling import SORTED_SCHEMES, Scheme
 
 
 class Selected(NamedTuple):
@@ -25,8 +26,14 @@ class Selected(NamedTuple):
 class Selection:
     """Resample with `scheme` (never if None) at an ESS below `threshold` (any if None)."""
 
-    scheme: Packed | None
+    scheme: Code | None
     threshold: ArrayLike | None
+
+    @classmethod
+    def of(cls, scheme: Scheme, threshold: ArrayLike | None) -> "Selection":
+        """Check and wrap the arguments of a sampler."""
+        is_ours = scheme in SORTED_SCHEMES
+        return cls(Packed.of(scheme) if is_ours else pack_function("resampling", scheme), threshold)
 
     def apply(
         self, key: jax.Array, log_weights: jax.Array, ess: jax.Array, num_chains: int
@@ -35,16 +42,16 @@ class Selection:
         size = len(log_weights)
         if self.scheme is None:
             return Selected(None, weights.is_live(log_weights), jnp.array(False), log_weights)
-        scheme = self.scheme.unpack()
+        scheme = self.scheme
 
         def resample() -> Selected:
-            parents = jnp.asarray(scheme(key, log_weights, num_chains))
+            parents = jnp.asarray(scheme.apply(_draw, key, log_weights, np.empty((num_chains, 0))))
             if parents.shape != (num_chains,) or not jnp.issubdtype(parents.dtype, jnp.integer):
                 raise TypeError(
                     f"resampling must return {num_chains} integer indices, but returned "
                     f"{parents.dtype} of shape {parents.shape}."
                 )
-            if scheme not in SORTED_SCHEMES:  # The halves of a population need family order.
+            if not isinstance(scheme, Packed):  # The halves of a population need family order.
                 parents = jnp.sort(parents)
             live = jnp.ones(num_chains, bool)
             return Selected(parents.astype(jnp.int32), live, jnp.array(True), weights.uniform(size))
@@ -56,3 +63,8 @@ class Selection:
         if self.threshold is None:
             return resample()
         return jax.lax.cond(ess < self.threshold, resample, keep)
+
+
+def _draw(scheme: Scheme, key: jax.Array, log_weights: jax.Array, places: jax.Array) -> jax.Array:
+    """The count travels as a length, which tracing leaves known."""
+    return scheme(key, log_weights, len(places))

@@ -9,8 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from probjax_ais.core.checks import check_count, check_fraction, check_key, check_values, is_traced
-from probjax_ais.core.packing import pack_function
+from probjax_ais.core.checks import (
+    check_count,
+    check_fraction,
+    check_key,
+    check_narrowing,
+    check_values,
+    is_traced,
+)
+from probjax_ais.core.compilation import compiled
+from probjax_ais.core.packing import keep_order, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
@@ -79,12 +87,13 @@ def certified_rerank(
         >>> int(result.prediction), bool(result.certified)
         (1, True)
     """
-    check_key(key)
+    key = check_key(key)
     if isinstance(candidates, range) or (
         isinstance(candidates, list | tuple) and all(map(np.isscalar, candidates))
     ):
         candidates = np.asarray(candidates)
     _check_classes(count(candidates, "candidates"), log_cardinality, fallback)
+    check_narrowing("candidates", candidates)
     if is_traced(alpha):
         raise TypeError("alpha must be a Python float, since it sets a rank among the resamples.")
     check_fraction("alpha", alpha)
@@ -95,7 +104,7 @@ def certified_rerank(
     contest = Contest(
         energy=pack_function("energy", energy),
         sample_base=pack_function("sample_base", sample_base),
-        candidates=candidates,
+        candidates=keep_order(candidates),
         move=as_population_move(move),
         params=params,
         target_ess=target_ess,
@@ -125,12 +134,12 @@ def _check_classes(size: int, log_cardinality: ArrayLike, fallback: ArrayLike) -
     )
 
 
-@partial(jax.jit, static_argnums=(4, 5))
+@partial(compiled, static_argnums=(4, 5))
 def _rerank(
     key: jax.Array,
     contest: Contest,
     log_sizes: jax.Array,
-    fallback: jax.Array,
+    fallback: Any,
     alpha: float,
     num_bootstrap: int,
 ) -> Reranking:

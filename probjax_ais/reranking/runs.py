@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from probjax_ais.annealing.survey import Ruler, anneal
 from probjax_ais.core.lanes import in_any_lane
-from probjax_ais.core.packing import Packed
+from probjax_ais.core.packing import Code
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.core.status import Status, first_failure, or_else, unless_zero
 from probjax_ais.moves.density import nan_as_zero, scalar
@@ -42,8 +42,8 @@ class Runs(NamedTuple):
 class Contest:
     """The candidates, their energy and base, and the settings of their runs."""
 
-    energy: Packed
-    sample_base: Packed
+    energy: Code
+    sample_base: Code
     candidates: PyTree
     move: PopulationMove
     params: PyTree
@@ -141,6 +141,6 @@ def _flat(position: PyTree) -> float:
     return 0.0
 
 
-def _log_weight(energy: Packed, reject_nan: bool, candidate: PyTree, position: PyTree) -> jax.Array:
+def _log_weight(energy: Code, reject_nan: bool, candidate: PyTree, position: PyTree) -> jax.Array:
     value = -scalar("energy", lambda x: energy(x, candidate))(position)
     return nan_as_zero(value) if reject_nan else value

@@ -1,5 +1,6 @@
 """The contract's methods around the tempering step."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -7,11 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
-from probjax_ais.core import placement
-from probjax_ais.core.checks import check_values
+from probjax_ais.core import placement, recording
+from probjax_ais.core.checks import check_key, check_values
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
+from probjax_ais.core.recording import Signature
 from probjax_ais.core.status import Status, blame, first_failure, or_else
 from probjax_ais.population.particles import count, probe_densities, take
 from probjax_ais.tempering import health
@@ -42,7 +45,9 @@ class Sampler(TemperingStep):
         if place := placement.choose(mesh, count(particles), particles):
             place.check_divides("The number of waste-free chains", num_chains)
         check_values("temperature", temperature, np.isfinite, "finite")
-        return self._init(place, placement.spread(place, particles), temperature)
+        state = _start(place, placement.spread(place, particles), temperature)
+        self._check_shapes(state)
+        return state
 
     def init_params(self, state: SamplerState, /, **overrides: Any) -> PyTree:
         """Return the move's params, which all particles share, with some fields overridden.
@@ -84,7 +89,13 @@ class Sampler(TemperingStep):
         """
         self._check_schedule(() if temperature is None else (temperature,))
         return placement.jit_at(
-            state.ledger.placement, Sampler._advance, self, key, state, params, temperature
+            state.ledger.placement,
+            Sampler._advance,
+            self,
+            check_key(key),
+            state,
+            params,
+            temperature,
         )
 
     def check_args(self, *args: Any) -> None:
@@ -145,14 +156,24 @@ class Sampler(TemperingStep):
                 "arguments. Pass args=(schedule,) to run, or give smc a target_ess."
             )
 
-    @jax.jit
-    def _init(self, place: Placement | None, particles: PyTree, temperature: Any) -> SamplerState:
-        def start(kernel: Sampler, particles: PyTree, temperature: Any) -> SamplerState:
-            state = initial_state(particles, temperature)
-            kernel._new_cache(state)  # Traced, never run: a wrong shape is refused at once.
-            return state
+    def _check_shapes(self, state: SamplerState) -> None:
+        """Refuse at once a model that does not suit the particles. Once is enough."""
+        if recording.current() is not None:
+            return
+        types = Signature.of((state.particles, state.temperature))[0]
+        if types not in (checked := vars(self).setdefault("_checked_types", set())):
+            jax.eval_shape(partial(_evaluate, self), state)
+            checked.add(types)
 
-        return placement.call_at(place, start, self, particles, temperature)
+
+@jax.jit
+def _start(place: Placement | None, particles: PyTree, temperature: Any) -> SamplerState:
+    return placement.call_at(place, initial_state, particles, temperature)
+
+
+@compiled
+def _evaluate(kernel: Sampler, state: SamplerState) -> Any:
+    return placement.call_at(state.ledger.placement, Sampler._new_cache, kernel, state)
 
 
 def _heaviest(state: SamplerState) -> PyTree:

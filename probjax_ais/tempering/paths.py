@@ -1,7 +1,6 @@
 """Paths: families of log densities indexed by a temperature."""
 
 import abc
-import dataclasses
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -9,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.moves.batch import Evaluation, Rows, Term
 from probjax_ais.moves.density import Density, LogDensity, scalar, scale
@@ -19,7 +18,7 @@ from probjax_ais.tempering.leg import Leg
 Increments = Callable[[jax.Array], jax.Array]
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree_dataclass
 class Target(Density):
     """What a move sees inside a sampler: `target(x)` is the current log density.
 
@@ -91,8 +90,8 @@ def geometric_path(logbase: LogDensity, logtarget: LogDensity) -> "GeometricPath
 class GeometricPath(Path):
     """See `geometric_path`."""
 
-    logbase: Packed
-    logtarget: Packed
+    logbase: Code
+    logtarget: Code
 
     def __call__(self, position: PyTree, temperature: ArrayLike) -> jax.Array:
         return self.at(jnp.asarray(temperature), None)(position)
@@ -106,7 +105,7 @@ class GeometricPath(Path):
         return _GeometricTarget(temperature, self)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree_dataclass
 class _GeometricTarget(Target):
     path: GeometricPath
     has_fixed_terms: ClassVar[bool] = True
@@ -131,13 +130,13 @@ class _GeometricTarget(Target):
 class FunctionPath(Path):
     """Any function `(position, temperature) -> log density`."""
 
-    function: Packed
+    function: Code
 
     def at(self, temperature: jax.Array, anchor: PyTree) -> Target:
         return _FunctionTarget(temperature, self)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree_dataclass
 class _FunctionTarget(Target):
     path: FunctionPath
 

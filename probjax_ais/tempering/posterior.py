@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from probjax_ais.core.packing import Packed
+from probjax_ais.core.packing import Code
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select
 from probjax_ais.moves.batch import Batch, Evaluation, Rows, Term
 from probjax_ais.moves.density import LogDensity, as_floats, scalar, scale
@@ -22,8 +22,8 @@ from probjax_ais.tempering.paths import Increments, Path, Target
 class PosteriorPath(Path):
     """`logprior(x) + sum(temperature * loglikelihood(x))`."""
 
-    logprior: Packed
-    loglikelihood: Packed
+    logprior: Code
+    loglikelihood: Code
 
     def at(self, temperature: jax.Array, anchor: PyTree) -> Target:
         kind = _DataTarget if temperature.ndim else PowerTarget
@@ -38,7 +38,7 @@ class PosteriorPath(Path):
         return take(rows.particles, jnp.argmax(jnp.isfinite(logpriors)))
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree_dataclass
 class _PosteriorTarget(Target):
     """Evaluates the likelihood at `anchor` in place of any point outside the prior's support."""
 
@@ -100,7 +100,7 @@ class _PosteriorTarget(Target):
         )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree_dataclass
 class PowerTarget(_PosteriorTarget):
     """The prior times a power of the likelihood."""
 
@@ -118,7 +118,7 @@ class PowerTarget(_PosteriorTarget):
         return lambda fraction: scale(leg.at(fraction) - leg.start, known.values[1])
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@pytree_dataclass
 class _DataTarget(_PosteriorTarget):
     """Keeps only the weighted sum of the terms: all of them would take n times the data."""
 

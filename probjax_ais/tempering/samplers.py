@@ -103,10 +103,9 @@ def smc(
                 "resampling_threshold has no meaning with it."
             )
     mutation = _mutation(move, num_moves, waste_free is not None, batch_size, target_correlation)
-    scheme = pack_function("resampling", resampling)
     return Sampler(
         path=_path(logprior, loglikelihood, path),
-        selection=Selection(scheme, resampling_threshold),
+        selection=Selection.of(resampling, resampling_threshold),
         mutation=mutation,
         target_ess=target_ess,
         final_temperature=final_temperature,

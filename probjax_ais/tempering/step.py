@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_in
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
 from probjax_ais.core.status import Status
@@ -44,7 +45,7 @@ class TemperingStep:
             return None
         return jnp.all(state.temperature == self._destination(state, None))
 
-    @jax.jit
+    @compiled
     def _advance(
         self, key: jax.Array, state: SamplerState, params: PyTree, temperature: Any
     ) -> Outcome:
@@ -137,8 +138,8 @@ def _only_if(
     otherwise: Callable[[], SamplerState],
 ) -> Outcome:
     """Take the step, or else do no work and say so in the info."""
-    compiled = jax.jit(step)  # Traced once, for the shape of the info and for the branch.
-    no_info = blank(compiled.eval_shape()[1])
+    traced = jax.jit(step)  # Traced once, for the shape of the info and for the branch.
+    no_info = blank(traced.eval_shape()[1])
 
     def idle() -> Outcome:
         state = otherwise()
@@ -151,4 +152,4 @@ def _only_if(
             move=no_info.move,
         )
 
-    return jax.lax.cond(condition, compiled, idle)
+    return jax.lax.cond(condition, traced, idle)

@@ -1,0 +1,1 @@
+"""What only works round JAX or XLA."""
