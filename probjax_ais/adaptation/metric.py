@@ -6,6 +6,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from probjax_ais._jax.arrays import (
+    unless_on_host,
+    xp,
+)
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, fields_of, get_field, replace_params
 from probjax_ais.population import halves, moments, weights
@@ -38,7 +42,7 @@ def population_only_adaptor() -> Adaptor:
     return Adaptor(update=_fit_if_population)
 
 
-@jax.jit
+@unless_on_host(jax.jit)
 def rough_variances(particles: PyTree) -> jax.Array:
     """Return each coordinate's squared scale, shape (d,), or 1 where it does not vary.
 
@@ -46,10 +50,10 @@ def rough_variances(particles: PyTree) -> jax.Array:
     move. Rounded to a power of two, it hardly depends on any one draw.
     """
     columns = Layout.of(particles).to_columns(particles)
-    log_gaps = jnp.log2(jnp.abs(columns - jnp.roll(columns, columns.shape[1] // 2, axis=1)))
-    typical = jnp.mean(log_gaps, axis=1, where=jnp.isfinite(log_gaps))
-    variances = 4 ** jnp.round(typical - _LOG2_GAP_OF_STANDARD_NORMAL)
-    return moments.usable(variances, jnp.ones_like(typical))
+    log_gaps = xp.log2(xp.abs(columns - xp.roll(columns, columns.shape[1] // 2, axis=1)))
+    typical = xp.mean(log_gaps, axis=1, where=xp.isfinite(log_gaps))
+    variances = 4 ** xp.round(typical - _LOG2_GAP_OF_STANDARD_NORMAL)
+    return moments.usable(variances, xp.ones_like(typical))
 
 
 def _fit_if_population(

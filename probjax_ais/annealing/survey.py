@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from probjax_ais.core.pytrees import PyTree, select
+from probjax_ais._jax.control import select
+from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.run import run
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.scheduled import Scheduled, between

@@ -19,7 +19,7 @@ def check_key(key: Any) -> jax.Array:
     """Return a key that is safe under `vmap`. Refuse a seed, or anything else but an array."""
     if not isinstance(key, jax.Array | np.ndarray):
         raise TypeError(f"key must be a random key, such as jax.random.key(0), but got {key!r}.")
-    is_rbg = "rbg" in str(key.dtype) or (key.dtype == np.uint32 and key.shape == (4,))
+    is_rbg = key.shape == (4,) if key.dtype == np.uint32 else "rbg" in str(key.dtype)
     return _as_threefry(key) if is_rbg else key  # type: ignore[return-value]
 
 

@@ -7,11 +7,15 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import is_host
+
 T = TypeVar("T")
 
 
 def refuse_derivatives(tree: T) -> T:
     """Return `tree`, but raise if JAX tries to differentiate through it."""
+    if is_host():
+        return tree
     leaves, structure = jax.tree.flatten(tree)
     is_real = [jnp.issubdtype(jax.typeof(leaf).dtype, jnp.inexact) for leaf in leaves]
     guarded = iter(_guard(list(itertools.compress(leaves, is_real))))
@@ -21,7 +25,8 @@ def refuse_derivatives(tree: T) -> T:
 
 def refuse_derivatives_in(function: Callable[[Any], Any], argument: Any) -> None:
     """Likewise for all that `function` reads, even if only to compare with it."""
-    refuse_derivatives(jax.make_jaxpr(function)(argument).consts)
+    if not is_host():
+        refuse_derivatives(jax.make_jaxpr(function)(argument).consts)
 
 
 @jax.custom_jvp

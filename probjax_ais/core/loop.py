@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from probjax_ais._jax.control import select
+from probjax_ais._jax.vmap_axis import anywhere_in_batch, for_this_member
 from probjax_ais.core import placement, trace
 from probjax_ais.core.compilation import compiled
-from probjax_ais.core.lanes import in_any_lane, in_this_lane
 from probjax_ais.core.pacing import Report
 from probjax_ais.core.packing import Code
-from probjax_ais.core.pytrees import PyTree, fields_of, is_key, pytree_dataclass, select, static
+from probjax_ais.core.pytrees import PyTree, fields_of, is_key, pytree_dataclass, static
 from probjax_ais.core.result import Result
 from probjax_ais.core.status import Status, first_failure, if_estimate, or_else
 
@@ -64,7 +65,7 @@ class Loop:
         )
 
         def is_open(carry: Carry, end: Any) -> jax.Array:
-            return (carry.step < end) & in_any_lane(_is_running(kernel, carry.progress.state))
+            return (carry.step < end) & anywhere_in_batch(_is_running(kernel, carry.progress.state))
 
         def read(state: PyTree, info: PyTree) -> dict[str, jax.Array]:
             fields = {**fields_of(info), **fields_of(state)}
@@ -82,7 +83,7 @@ class Loop:
             if self.num_rows:
                 row = trace.observe(observers, state, params, info)
                 rows = trace.write(rows, index // self.thin, row)
-            new = select(in_this_lane(_is_running(kernel, old.state)), new, old)
+            new = select(for_this_member(_is_running(kernel, old.state)), new, old)
             return placement.constrain(Carry(index + 1, new, rows)), read(state, info)
 
         readings = read(carry.progress.state, self._no_info(carry.progress))

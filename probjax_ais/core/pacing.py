@@ -10,10 +10,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from probjax_ais._jax.vmap_axis import anywhere_in_batch, mean_over_batch
 from probjax_ais.core.bar import Bar, Style, show_from_device
 from probjax_ais.core.checkpoints import Checkpoints, refuse_trace
 from probjax_ais.core.checks import is_traced
-from probjax_ais.core.lanes import in_any_lane, mean_of_lanes
 from probjax_ais.core.pytrees import PyTree
 
 _SECONDS_PER_STRETCH, _MAX_GROWTH = 0.4, 8
@@ -89,8 +89,8 @@ def _without_host(
         carry, before, _ = loop
         carry, report = advance(carry, 1 + _TRACED_SHARE * before)
         # A callback with batched arguments would be called once for each lane.
-        position, readings = jax.tree.map(mean_of_lanes, (report.position, report.readings))
-        is_open = in_any_lane(report.is_open)
+        position, readings = jax.tree.map(mean_over_batch, (report.position, report.readings))
+        is_open = anywhere_in_batch(report.is_open)
         jax.debug.callback(
             partial(show_from_device, style), before == 0, is_open, position, readings
         )

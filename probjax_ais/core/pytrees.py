@@ -6,7 +6,6 @@ from typing import Any, TypeAlias, TypeVar, dataclass_transform
 
 import jax
 import jax.numpy as jnp
-from jax.typing import ArrayLike
 
 PyTree: TypeAlias = Any
 T = TypeVar("T")
@@ -42,11 +41,6 @@ def pytree_dataclass(cls: type[T]) -> type[T]:
     # then runs the program of one for the other.
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
     return cls
-
-
-def select(condition: ArrayLike, if_true: T, if_false: T) -> T:
-    """Choose leaf by leaf; `condition` broadcasts against each leaf's trailing axes."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), if_true, if_false)
 
 
 def is_key(leaf: Any) -> bool:

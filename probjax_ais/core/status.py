@@ -1,14 +1,16 @@
 """How a run can end, and the error that reports it."""
 
 import enum
-from collections.abc import Mapping
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.checks import is_traced
 
 
@@ -84,7 +86,7 @@ _MESSAGES = {
     ),
     Status.INVALID_GRADIENT: (
         "The gradient of the log density is NaN or infinite at every particle, so it cannot "
-        "guide the move. Mend it (both branches of a jnp.where need a finite gradient), or "
+        "guide the move. Mend it (both branches of a xp.where need a finite gradient), or "
         "use random_walk."
     ),
     Status.STUCK: (
@@ -155,27 +157,27 @@ _BLAMES_A_PARTICLE = (
 )
 
 
-def first_failure(failures: Mapping[Status, ArrayLike]) -> jax.Array:
+def first_failure(failures: dict[Status, ArrayLike]) -> jax.Array:
     """Return the code of the first status whose condition holds, or of `Status.OK`."""
-    code = jnp.int32(Status.OK)
-    for status, failed in reversed(list(failures.items())):
-        code = jnp.where(failed, jnp.int32(status), code)
+    code = xp.int32(Status.OK)
+    for status, failed in reversed(failures.items()):
+        code = control.select(failed, xp.int32(status), code)
     return code
 
 
 def or_else(status: ArrayLike, other: ArrayLike) -> jax.Array:
     """Return `status` if it is a failure, and otherwise `other`."""
-    return jnp.where(jnp.equal(status, Status.OK), other, status).astype(jnp.int32)
+    return xp.where(xp.equal(status, Status.OK), other, status).astype(xp.int32)
 
 
 def unless_zero(status: ArrayLike) -> jax.Array:
     """Return `status`, but OK for `ZERO_WEIGHTS`, since Z = 0 is an estimate like any other."""
-    return jnp.where(jnp.equal(status, Status.ZERO_WEIGHTS), jnp.int32(Status.OK), status)
+    return xp.where(xp.equal(status, Status.ZERO_WEIGHTS), xp.int32(Status.OK), status)
 
 
 def if_estimate(status: ArrayLike, value: ArrayLike) -> jax.Array:
     """Return `value` if the run gave an estimate, and otherwise NaN."""
-    return jnp.where(unless_zero(status) == Status.OK, value, jnp.nan)
+    return xp.where(unless_zero(status) == Status.OK, value, xp.nan)
 
 
 def has_failed(status: Any) -> bool:

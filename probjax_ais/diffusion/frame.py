@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
+from probjax_ais._jax.arrays import product
 from probjax_ais.diffusion.mixture import Mixture
-from probjax_ais.population.moments import product
 
 # Beyond this, a shear would cost far more than the mixture, and the draws could not fix it.
 _MAX_COORDINATES = 256

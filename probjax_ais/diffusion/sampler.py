@@ -10,6 +10,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.control import select
+from probjax_ais._jax.vmap_axis import anywhere_in_batch, for_this_member
 from probjax_ais.core import placement
 from probjax_ais.core.checks import (
     check_batch_size,
@@ -21,10 +23,9 @@ from probjax_ais.core.checks import (
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives
-from probjax_ais.core.lanes import in_any_lane, in_this_lane
 from probjax_ais.core.packing import Code, Packed
 from probjax_ais.core.placement import Placement
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, select, static
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
 from probjax_ais.core.status import Status, blame, first_failure, or_else
 from probjax_ais.diffusion.schedules import as_input
 from probjax_ais.diffusion.state import DiffusionInfo, DiffusionState, Ledger
@@ -98,9 +99,9 @@ class DiffusionSampler:
             own_key = jax.random.fold_in(key, index)
             is_last = index == len(self.times) - 1
             new, info = take_step(own_key, state, guide, scene, self.selection, is_last)
-            return select(in_this_lane(running), (keep_last_good(state, new), info), idle)
+            return select(for_this_member(running), (keep_last_good(state, new), info), idle)
 
-        return refuse_derivatives(jax.lax.cond(in_any_lane(running), advance, lambda: idle))
+        return refuse_derivatives(jax.lax.cond(anywhere_in_batch(running), advance, lambda: idle))
 
     def check_args(self, *args: Any) -> None:
         """Refuse per-step arguments."""

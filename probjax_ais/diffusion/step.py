@@ -6,7 +6,7 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax.control import select
 from probjax_ais.core.status import Status, first_failure, unless_zero
 from probjax_ais.diffusion.state import DiffusionInfo, DiffusionState
 from probjax_ais.diffusion.steering import Move, Scene, Steering

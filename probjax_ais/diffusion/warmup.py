@@ -6,7 +6,7 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax.control import select
 from probjax_ais.diffusion.frame import Frame
 from probjax_ais.diffusion.mixture import Mixture
 from probjax_ais.diffusion.refitting import Fit, refit

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from probjax_ais._jax.control import select
 from probjax_ais.core.checks import check_count, check_key, is_traced
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, Packed, call_method, pack, pack_function
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.gradients.annealing import Annealing
 from probjax_ais.gradients.lower_bound import evidence_lower_bound
 from probjax_ais.moves.density import LogDensity

@@ -9,6 +9,7 @@ from jax.scipy.linalg import solve_triangular
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.arrays import product
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.moves.crank_nicolson import DEGREES_OF_FREEDOM, CrankNicolson, StudentProposal
@@ -186,11 +187,11 @@ def _narrowed(spread: Metric, scores: jax.Array, relative: jax.Array) -> jax.Arr
     whitened = materialise(whitened * jnp.sqrt(shares))
     if root.ndim == 1:
         return moments.usable(2 * root**2 / (1 + jnp.sum(whitened**2, axis=1)), root**2)
-    precision = moments.product(whitened, whitened.T)
+    precision = product(whitened, whitened.T)
     floor = 1 + 4 * jnp.finfo(root.dtype).eps * jnp.trace(precision)
     factor = jnp.linalg.cholesky(precision + floor * jnp.eye(size, dtype=root.dtype))
     narrow = solve_triangular(factor, root.T, lower=True)
-    return moments.make_definite(2 * moments.product(narrow.T, narrow), 0, jnp.sum(root**2, axis=1))
+    return moments.make_definite(2 * product(narrow.T, narrow), 0, jnp.sum(root**2, axis=1))
 
 
 def _log_brake(points: Points, metric: Metric, landscape: Landscape) -> jax.Array:

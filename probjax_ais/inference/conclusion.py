@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax.control import select
 from probjax_ais.core.status import Status, if_estimate, or_else
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.masses import Mass

@@ -3,7 +3,7 @@
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax.control import select
 from probjax_ais.inference.bridge import Origin, Source
 from probjax_ais.inference.measure import Route
 from probjax_ais.inference.model import wrap

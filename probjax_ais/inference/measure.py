@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.control import select, when
 from probjax_ais.core.contract import Adaptor
-from probjax_ais.core.lanes import when
-from probjax_ais.core.pytrees import PyTree, select
+from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.run import run
 from probjax_ais.core.status import Status, unless_zero
 from probjax_ais.inference.bridge import Source

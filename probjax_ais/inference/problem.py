@@ -6,9 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.control import select
 from probjax_ais.core import placement
 from probjax_ais.core.packing import pack
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.inference.bridge import Bridge, Origin, Source
 from probjax_ais.inference.model import Law, Likelihood

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.control import select, when
 from probjax_ais.core import placement
 from probjax_ais.core.compilation import compiled
-from probjax_ais.core.lanes import when
 from probjax_ais.core.pacing import Report
 from probjax_ais.core.placement import Placement
-from probjax_ais.core.pytrees import pytree_dataclass, select
+from probjax_ais.core.pytrees import pytree_dataclass
 from probjax_ais.core.status import Status, or_else
 from probjax_ais.inference import masses, rounds
 from probjax_ais.inference.bridge import Origin

@@ -6,8 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from probjax_ais.core.lanes import when
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax.control import select, when
 from probjax_ais.core.status import Status
 from probjax_ais.inference import fitting, pilots
 from probjax_ais.inference.bridge import Origin

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax.control import select
 from probjax_ais.core.status import Status
 from probjax_ais.inference.bridge import Origin
 from probjax_ais.inference.measure import Route

@@ -3,10 +3,12 @@
 from typing import Literal
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.checks import check_values, is_traced
 from probjax_ais.core.pytrees import pytree_dataclass, static
 
@@ -23,13 +25,13 @@ class Support:
         """Map real numbers into the support; also return each one's log derivative."""
         low, high = self._ends(free.dtype)
         if self.kind == "periodic":
-            return low + (free - low) % (high - low), jnp.zeros_like(free)
+            return low + (free - low) % (high - low), xp.zeros_like(free)
         value, log_slope = _squeeze(free, low, high)
-        return (jnp.exp(value), log_slope + value) if self.kind == "log" else (value, log_slope)
+        return (xp.exp(value), log_slope + value) if self.kind == "log" else (value, log_slope)
 
     def contains(self, value: jax.Array) -> jax.Array:
         """Which values lie within the bounds, or on one."""
-        low, high = (jnp.asarray(end, value.dtype) for end in (self.low, self.high))
+        low, high = (xp.asarray(end, value.dtype) for end in (self.low, self.high))
         return (low <= value) & (value <= high)
 
     def release(self, value: jax.Array) -> jax.Array:
@@ -37,21 +39,21 @@ class Support:
         inside = self.contains(value)
         if self.kind != "periodic":
             value = _stretch(
-                jnp.log(value) if self.kind == "log" else value, *self._ends(value.dtype)
+                xp.log(value) if self.kind == "log" else value, *self._ends(value.dtype)
             )
-        return jnp.where(inside, value, jnp.nan)
+        return xp.where(inside, value, xp.nan)
 
     def is_on_edge(self, value: jax.Array) -> jax.Array:
         """Which values lie too near a bound for floating point to resolve the gap."""
-        ends = [jnp.asarray(end, value.dtype) for end in (self.low, self.high)]
-        low, high = (jnp.abs(value - end) < _smallest_gap(end) for end in ends)
+        ends = [xp.asarray(end, value.dtype) for end in (self.low, self.high)]
+        low, high = (xp.abs(value - end) < _smallest_gap(end) for end in ends)
         return (self.kind != "periodic") & (
-            (low & jnp.isfinite(ends[0])) | (high & jnp.isfinite(ends[1]))
+            (low & xp.isfinite(ends[0])) | (high & xp.isfinite(ends[1]))
         )
 
     def _ends(self, dtype: np.dtype) -> tuple[jax.Array, jax.Array]:
-        low, high = jnp.asarray(self.low, dtype), jnp.asarray(self.high, dtype)
-        return (jnp.log(low), jnp.log(high)) if self.kind == "log" else (low, high)
+        low, high = xp.asarray(self.low, dtype), xp.asarray(self.high, dtype)
+        return (xp.log(low), xp.log(high)) if self.kind == "log" else (low, high)
 
 
 def interval(low: ArrayLike, high: ArrayLike) -> Support:
@@ -86,38 +88,38 @@ def periodic(low: ArrayLike = 0.0, high: ArrayLike = 2 * np.pi) -> Support:
 def _bounded(
     low: ArrayLike, high: ArrayLike, kind: Literal["interval", "log", "periodic"]
 ) -> Support:
-    low, high = (jnp.asarray(x) if is_traced(x) else np.asarray(x, float) for x in (low, high))
+    low, high = (xp.asarray(x) if is_traced(x) else np.asarray(x, float) for x in (low, high))
     if not is_traced(low):
         check_values("high", high, lambda v: v > low, f"above low={low}")
     return Support(low, high, kind)
 
 
 def _squeeze(free: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Array, jax.Array]:
-    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
+    has_low, has_high = xp.isfinite(low), xp.isfinite(high)
     has_both, has_one = has_low & has_high, has_low ^ has_high
-    width = jnp.where(has_both, high - low, 1)
+    width = xp.where(has_both, high - low, 1)
     # From the nearer end, where floating point resolves the gap.
-    near = -jnp.abs(free)
-    exponential = jnp.exp(jnp.where(has_one, free, near))
-    gap = jnp.where(has_both, width * exponential / (1 + exponential), exponential)
-    from_low = jnp.where(has_both, free < 0, has_low)
-    value = jnp.where(has_low | has_high, jnp.where(from_low, low + gap, high - gap), free)
-    between = jnp.log(width) + near - 2 * jnp.log1p(jnp.where(has_both, exponential, 0))
-    return value, jnp.where(has_both, between, jnp.where(has_one, free, 0))
+    near = -xp.abs(free)
+    exponential = xp.exp(xp.where(has_one, free, near))
+    gap = xp.where(has_both, width * exponential / (1 + exponential), exponential)
+    from_low = xp.where(has_both, free < 0, has_low)
+    value = xp.where(has_low | has_high, xp.where(from_low, low + gap, high - gap), free)
+    between = xp.log(width) + near - 2 * xp.log1p(xp.where(has_both, exponential, 0))
+    return value, xp.where(has_both, between, xp.where(has_one, free, 0))
 
 
 def _stretch(value: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
-    limits = jnp.finfo(value.dtype)
-    value = jnp.maximum(value, jnp.where(jnp.isneginf(value), np.log(limits.tiny) + 1, value))
+    limits = xp.finfo(value.dtype)
+    value = xp.maximum(value, xp.where(xp.isneginf(value), np.log(limits.tiny) + 1, value))
 
     def log_gap(end: jax.Array) -> jax.Array:
-        return jnp.log(jnp.maximum(jnp.abs(value - end), _smallest_gap(end)))
+        return xp.log(xp.maximum(xp.abs(value - end), _smallest_gap(end)))
 
-    has_low, has_high = jnp.isfinite(low), jnp.isfinite(high)
-    one_sided = jnp.where(has_low, log_gap(low), jnp.where(has_high, log_gap(high), value))
-    return jnp.where(has_low & has_high, log_gap(low) - log_gap(high), one_sided)
+    has_low, has_high = xp.isfinite(low), xp.isfinite(high)
+    one_sided = xp.where(has_low, log_gap(low), xp.where(has_high, log_gap(high), value))
+    return xp.where(has_low & has_high, log_gap(low) - log_gap(high), one_sided)
 
 
 def _smallest_gap(end: jax.Array) -> jax.Array:
-    limits = jnp.finfo(end.dtype)
-    return jnp.maximum(limits.eps * jnp.abs(end), limits.tiny / limits.eps)
+    limits = xp.finfo(end.dtype)
+    return xp.maximum(limits.eps * xp.abs(end), limits.tiny / limits.eps)

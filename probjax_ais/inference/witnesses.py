@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax.control import select
 from probjax_ais.inference.bridge import Source
 from probjax_ais.inference.measure import Ends, Tally
 from probjax_ais.inference.problem import Problem

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais._jax.arrays import (
+    xp,
+)
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.population import particles as population
 from probjax_ais.population.block import Block
 from probjax_ais.population.layout import Layout
@@ -53,14 +55,14 @@ class Rows:
         return self
 
 
-@dataclasses.dataclass(frozen=True)
+@pytree_dataclass
 class Columns:
     """Particles as a (d, n) matrix. Real ones give gradients too, if `with_gradients`."""
 
     matrix: jax.Array
-    layout: Layout
-    with_gradients: bool
-    batch_size: int | None
+    layout: Layout = static()
+    with_gradients: bool = static()
+    batch_size: int | None = static()
 
     def evaluate(
         self,
@@ -69,7 +71,7 @@ class Columns:
         given: tuple[PyTree, ...] = (),
     ) -> Evaluation:
         """See `Rows.evaluate`. Compilation drops what goes unused."""
-        given = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), given)
+        given = jax.tree.map(lambda leaf: xp.moveaxis(leaf, 0, -1), given)
         inputs = self.layout.unstack(self.matrix), *given
         if not self.with_gradients:
             return Evaluation((_map(term, inputs, self.batch_size, axis=-1),))
@@ -93,14 +95,14 @@ class Columns:
 
     def where(self, keep: jax.Array, substitute: PyTree) -> "Columns":
         """See `Rows.where`."""
-        return self.at(jnp.where(keep[None], self.matrix, self.layout.to_column(substitute)))
+        return self.at(xp.where(keep[None], self.matrix, self.layout.to_column(substitute)))
 
     def without_overflow(self, substitute: PyTree) -> "Columns":
         """Put the coordinates of `substitute` where a trajectory has diverged to inf or NaN."""
         if not self.with_gradients:
             return self
-        finite = jnp.isfinite(self.matrix)
-        return self.at(jnp.where(finite, self.matrix, self.layout.to_column(substitute)))
+        finite = xp.isfinite(self.matrix)
+        return self.at(xp.where(finite, self.matrix, self.layout.to_column(substitute)))
 
 
 @dataclasses.dataclass(frozen=True)

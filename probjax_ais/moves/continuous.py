@@ -4,9 +4,11 @@ import abc
 from typing import Any, ClassVar
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.adaptation.acceptance import acceptance_rate_adaptor
 from probjax_ais.adaptation.compose import compose_adaptors
 from probjax_ais.adaptation.metric import population_only_adaptor, rough_variances
@@ -99,4 +101,4 @@ class _ContinuousEnsemble:
         if not self._move.needs_gradients:
             return self._live
         gradients = self._landscape.density.combine(chains.evaluation.gradients)
-        return self._live & jnp.isfinite(sum_rows(gradients))
+        return self._live & xp.isfinite(sum_rows(gradients))

@@ -5,9 +5,12 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.arrays import (
+    solve_lower,
+    xp,
+)
 from probjax_ais.adaptation.compose import compose_adaptors
 from probjax_ais.core.checks import check_values, is_traced
 from probjax_ais.core.contract import Adaptor
@@ -78,11 +81,11 @@ class StudentProposal(NamedTuple):
     def of(cls, params: Any, layout: Layout, degrees_of_freedom: ArrayLike) -> "StudentProposal":
         """Factor the params, once for all the moves that use them."""
         root = Metric.unscaled(params, layout).root
-        identity = jnp.eye(len(root), dtype=root.dtype)
-        inverse = 1 / root if root.ndim == 1 else solve_triangular(root, identity, lower=True)
+        identity = xp.eye(len(root), dtype=root.dtype)
+        inverse = 1 / root if root.ndim == 1 else solve_lower(root, identity)
         mean, step_size, degrees = (
-            jnp.asarray(x, layout.dtype)
-            for x in (params.mean, jnp.minimum(params.step_size, 1), degrees_of_freedom)
+            xp.asarray(x, layout.dtype)
+            for x in (params.mean, xp.minimum(params.step_size, 1), degrees_of_freedom)
         )
         return cls(mean[:, None], Metric(root), Metric(inverse), step_size, degrees)
 
@@ -92,13 +95,13 @@ class StudentProposal(NamedTuple):
         exponent = (size + degrees) / 2
         old = materialise(self.inverse_root.displace(columns - self.mean))
         old_spread = degrees + sum_rows(old**2)
-        scale = jnp.sqrt(old_spread / (2 * noise.gamma(exponent)))
+        scale = xp.sqrt(old_spread / (2 * noise.gamma(exponent)))
         kick = materialise(self.step_size * scale) * noise.skip(GAMMA_ROWS).normal(size, old.dtype)
         # As a change, so that a short step does not round like the distance to the mean.
-        pull = self.step_size**2 / (1 + jnp.sqrt(1 - self.step_size**2))
+        pull = self.step_size**2 / (1 + xp.sqrt(1 - self.step_size**2))
         change = materialise(kick - pull * old)
         growth = sum_rows(change * (2 * old + change)) / old_spread
-        return materialise(columns + self.root.displace(change)), exponent * jnp.log1p(growth)
+        return materialise(columns + self.root.displace(change)), exponent * xp.log1p(growth)
 
 
 @pytree_dataclass
@@ -124,8 +127,11 @@ class CrankNicolson(MetropolisMove):
             raise ValueError(f"mean must have shape ({layout.size},), but has {np.shape(mean)}.")
         check_values("mean", mean, np.isfinite, "finite")
         check_values("step_size", overrides.get("step_size", 1), lambda v: v <= 1, "at most 1")
-        xp = jnp if is_traced(mean) else np
-        centres = xp.full(layout.size, mean, layout.dtype), np.zeros((2, layout.size), layout.dtype)
+        module = jnp if is_traced(mean) else np
+        centres = (
+            module.full(layout.size, mean, layout.dtype),
+            np.zeros((2, layout.size), layout.dtype),
+        )
         return PcnParams(*super().params_of(layout, overrides), *jax.device_put(centres))
 
     def rough_overrides(self, particles: PyTree) -> dict[str, Any]:

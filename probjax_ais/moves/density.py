@@ -6,9 +6,11 @@ from collections.abc import Callable
 from typing import ClassVar, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.packing import Code, Packed
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.moves.batch import Batch, Evaluation, Term
@@ -82,24 +84,24 @@ def scale(coefficient: ArrayLike, term: jax.Array) -> jax.Array:
     """Multiply, with zero times anything equal to zero."""
     if isinstance(coefficient, float) and coefficient == 1:
         return term
-    coefficient = jnp.asarray(coefficient, term.dtype)
-    return coefficient * jnp.where(coefficient == 0, 0, term)
+    coefficient = xp.asarray(coefficient, term.dtype)
+    return coefficient * xp.where(coefficient == 0, 0, term)
 
 
 def nan_as_zero(logdensity: jax.Array) -> jax.Array:
     """Count a log density of NaN as a density of zero."""
-    return jnp.where(jnp.isnan(logdensity), -jnp.inf, logdensity)
+    return xp.where(xp.isnan(logdensity), -xp.inf, logdensity)
 
 
 def as_floats(name: str, value: object) -> jax.Array:
     """Return what the function called `name` returned, in the default float dtype."""
     if value is None or isinstance(value, tuple | dict):
         raise TypeError(f"{name} must return an array, but returned a {type(value).__name__}.")
-    array = jnp.asarray(value)
-    if array.dtype == bool or jnp.iscomplexobj(array):
+    array = xp.asarray(value)
+    if array.dtype == bool or xp.iscomplexobj(array):
         raise TypeError(
             f"{name} must return the real logarithm of a density, but returned {array.dtype}. "
-            "For a constraint, write jnp.where(allowed, 0.0, -jnp.inf)."
+            "For a constraint, write xp.where(allowed, 0.0, -xp.inf)."
         )
     return array.astype(float)
 

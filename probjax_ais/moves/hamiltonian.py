@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import jax
 
+from probjax_ais._jax import control
 from probjax_ais.core.checks import check_count
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.moves.landscape import Landscape, Points
@@ -120,7 +121,7 @@ class Leapfrog(NamedTuple):
 
         phase = self._drift(start.columns, self._kick(first_momenta, start, 0.5))
         if not (isinstance(num_steps, int) and num_steps == 1):
-            phase = jax.lax.fori_loop(0, num_steps - 1, step, phase)
+            phase = control.fori_loop(0, num_steps - 1, step, phase)
         return Flight(*phase, first_momenta)
 
     def land(self, flight: Flight) -> tuple[Points, jax.Array]:

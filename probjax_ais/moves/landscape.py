@@ -4,8 +4,10 @@ import dataclasses
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.moves.batch import Columns, Evaluation
 from probjax_ais.moves.density import Density
 from probjax_ais.population.layout import Layout
@@ -41,7 +43,7 @@ class Landscape:
     def rise(self, old: Evaluation, new: Evaluation) -> jax.Array:
         """Return the change in log density, shape (n,)."""
         # Term by term, so that a large constant in one cancels before it can round another.
-        return self.density.combine(tuple(map(jnp.subtract, new.values, old.values)))
+        return self.density.combine(tuple(map(xp.subtract, new.values, old.values)))
 
     def force(self, points: Points) -> jax.Array:
         """Return the gradient, with zero in place of entries that are not finite.
@@ -50,4 +52,4 @@ class Landscape:
         alone, so the move stays exact and can still leave such points.
         """
         gradients = points.evaluation.gradients
-        return self.density.combine(tuple(jnp.where(jnp.isfinite(g), g, 0) for g in gradients))
+        return self.density.combine(tuple(xp.where(xp.isfinite(g), g, 0) for g in gradients))

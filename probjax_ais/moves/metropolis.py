@@ -4,10 +4,13 @@ import abc
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax.arrays import (
+    as_float,
+    xp,
+)
+from probjax_ais._jax.control import select
 from probjax_ais.moves.continuous import ContinuousMove
 from probjax_ais.moves.landscape import Landscape, Points
 from probjax_ais.population.fusion import materialise
@@ -29,12 +32,12 @@ class MoveInfo(NamedTuple):
 
 def is_invalid(rise: jax.Array) -> jax.Array:
     """Whether a change in log density is NaN or +inf."""
-    return ~(rise < jnp.inf)
+    return ~(rise < xp.inf)
 
 
 def accept(noise: Noise, log_ratio: jax.Array, live: ArrayLike) -> tuple[jax.Array, jax.Array]:
     """Return which live chains accept, by the first row of noise, and with what probability."""
-    probability = jnp.where(live & ~is_invalid(log_ratio), jnp.exp(jnp.minimum(log_ratio, 0)), 0)
+    probability = xp.where(live & ~is_invalid(log_ratio), xp.exp(xp.minimum(log_ratio, 0)), 0)
     return materialise(noise.uniform(probability.dtype) <= probability), probability
 
 
@@ -52,7 +55,7 @@ class MetropolisMove(ContinuousMove):
 
     def report(self, probability: jax.Array, rise: jax.Array) -> Any:
         """Return the info, given the chance of accepting and the change in log density."""
-        return MoveInfo(probability, is_invalid(rise).astype(float))
+        return MoveInfo(probability, as_float(is_invalid(rise)))
 
     def transition(
         self, noise: Noise, current: Points, prepared: Any, landscape: Landscape, live: jax.Array

@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from probjax_ais._jax.arrays import (
+    product,
+    xp,
+)
 from probjax_ais.core.checks import check_values, is_traced
 from probjax_ais.core.pytrees import replace_params
 from probjax_ais.population.layout import Layout
-from probjax_ais.population.moments import product
 
 
 class MoveParams(NamedTuple):
@@ -34,16 +37,16 @@ def make_params(layout: Layout, step_size: float, dense: bool, overrides: Any) -
     size = layout.size
     defaults: Any = (step_size, np.ones(size), None)
     params = replace_params(MoveParams(*defaults), **overrides)
-    xp = jnp if is_traced(params) else np  # NumPy spares a compilation for each operation.
-    matrix = xp.asarray(params.inverse_mass_matrix)
+    module = jnp if is_traced(params) else np  # NumPy spares a compilation for each operation.
+    matrix = module.asarray(params.inverse_mass_matrix)
     if matrix.ndim == 0:
-        matrix = xp.full(size, matrix)
+        matrix = module.full(size, matrix)
     if dense and matrix.ndim == 1:
-        matrix = xp.diag(matrix)
+        matrix = module.diag(matrix)
     factors = params.half_factors
     if factors is None and matrix.ndim == 2:
         factors = np.stack([np.eye(size)] * 2)
-    params = MoveParams(xp.asarray(params.step_size), matrix, factors)
+    params = MoveParams(module.asarray(params.step_size), matrix, factors)
 
     _check_shapes(params, size)
     check_values("step_size", params.step_size, _is_positive, "positive and finite")
@@ -89,7 +92,7 @@ class Metric(NamedTuple):
     def of(cls, params: MoveParams, layout: Layout) -> "Metric":
         """Factor the params, once for all the moves that use them."""
         root = cls.unscaled(params, layout).root
-        return cls(jnp.asarray(params.step_size, layout.dtype) * root)
+        return cls(xp.asarray(params.step_size, layout.dtype) * root)
 
     @classmethod
     def unscaled(cls, params: Any, layout: Layout) -> "Metric":
@@ -97,8 +100,8 @@ class Metric(NamedTuple):
         if not hasattr(params, "inverse_mass_matrix"):
             raise TypeError(f"params must come from kernel.init_params, but got {params!r}.")
         _check_shapes(params, layout.size)
-        matrix = jnp.asarray(params.inverse_mass_matrix, layout.dtype)
-        return cls(jnp.sqrt(matrix) if matrix.ndim == 1 else jnp.linalg.cholesky(matrix))
+        matrix = xp.asarray(params.inverse_mass_matrix, layout.dtype)
+        return cls(xp.sqrt(matrix) if matrix.ndim == 1 else xp.linalg.cholesky(matrix))
 
     def displace(self, whitened: jax.Array) -> jax.Array:
         """Turn (d, n) noise or momenta into changes of position: `R @ whitened`."""

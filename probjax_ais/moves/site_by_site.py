@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from probjax_ais._jax.control import select
 from probjax_ais.core.checks import check_count
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.discrete import DiscreteMove, Sites, shifted, with_site
 from probjax_ais.moves.landscape import Landscape, Points

@@ -5,7 +5,8 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
+from probjax_ais._jax.control import select
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.continuous import ContinuousMove
 from probjax_ais.moves.landscape import Landscape, Points

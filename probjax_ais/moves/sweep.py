@@ -5,9 +5,14 @@ from functools import partial
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    is_host,
+    unless_on_host,
+    xp,
+)
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.moves import correlation
 from probjax_ais.moves.batch import Evaluation
@@ -51,7 +56,7 @@ def sweep(
 
     With `patience`, that decides the number of moves.
     """
-    advance = jax.jit(ensemble.advance)  # Traced once, for its shapes and for the loop.
+    advance = unless_on_host(jax.jit)(ensemble.advance)  # Traced once, though called twice.
 
     def move_once(index: jax.Array, carry: PyTree) -> PyTree:
         chains, totals, history = carry
@@ -59,19 +64,19 @@ def sweep(
         if keep_all:
             record = partial(jax.lax.dynamic_update_index_in_dim, index=index + 1, axis=1)
             history = jax.tree.map(record, history, ensemble.read(chains))
-        return chains, jax.tree.map(jnp.add, totals, report), history
+        return chains, report if totals is None else jax.tree.map(xp.add, totals, report), history
 
     def make_room(first: jax.Array) -> jax.Array:
         # Each chain's states are neighbours, which keeps the population in family order.
-        return jnp.repeat(first[:, None], num_moves + 1, axis=1)
+        return xp.repeat(first[:, None], num_moves + 1, axis=1)
 
-    _, shapes = advance.eval_shape(ensemble.start, 0)
-    totals = jax.tree.map(lambda x: jnp.zeros(x.shape, jnp.result_type(x.dtype, float)), shapes)
+    shapes = None if is_host() else jax.eval_shape(advance, ensemble.start, 0)[1]
+    totals = jax.tree.map(lambda x: xp.zeros(x.shape, xp.result_type(x.dtype, float)), shapes)
     history = jax.tree.map(make_room, ensemble.read(ensemble.start)) if keep_all else None
     carry = ensemble.start, totals, history
     num_made: ArrayLike = num_moves
     if patience is None:
-        chains, totals, history = jax.lax.fori_loop(0, num_moves, move_once, carry)
+        chains, totals, history = control.fori_loop(0, num_moves, move_once, carry)
     else:
         first = correlation.imprint(ensemble.read(ensemble.start)[0], live)
 
@@ -84,7 +89,7 @@ def sweep(
                 carry,
             )
 
-        num_made, _, (chains, totals, history) = jax.lax.while_loop(
+        num_made, _, (chains, totals, history) = control.while_loop(
             lambda loop: (loop[0] < patience.max_moves) & loop[1],
             move_and_compare,
             (0, True, carry),
@@ -92,8 +97,8 @@ def sweep(
 
     kept = jax.tree.map(lambda states: jax.lax.collapse(states, 0, 2), history)
     particles, evaluation = kept if keep_all else ensemble.read(chains)
-    report = jax.tree.map(lambda total: total / num_made, totals)
-    counts = jnp.full(len(live), num_made, jnp.int32)
+    report = jax.tree.map(lambda total: total / xp.asarray(num_made, total.dtype), totals)
+    counts = xp.full(len(live), num_made, xp.int32)
     return Moved(particles, evaluation, report, ensemble.has_gradient(chains), counts)
 
 
@@ -111,5 +116,5 @@ def in_halves(run: Callable[[PyTree, Starts], Moved], params: PyTree, starts: St
         return run(halves.params_for(params, inputs[0]), inputs[1])
 
     both = split(starts._replace(evaluation=None))._replace(evaluation=split(starts.evaluation, -1))
-    moved = jax.lax.map(run_half, (jnp.arange(2), both))
+    moved = jax.lax.map(run_half, (xp.arange(2), both))
     return join(moved._replace(evaluation=None))._replace(evaluation=join(moved.evaluation, -1))

@@ -11,6 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from probjax_ais._jax.arrays import (
+    add_at,
+    xp,
+)
 from probjax_ais.core import placement
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree
@@ -42,7 +46,7 @@ def map_blocks(fn: Callable[[PyTree], Any], particles: PyTree, axis: int) -> Any
 def cumsum(integers: jax.Array) -> jax.Array:
     """Return the running sums of a vector, in its own dtype."""
     if (place := shared_by(len(integers))) is None:
-        return jnp.cumsum(integers, dtype=integers.dtype)
+        return xp.cumsum(integers, dtype=integers.dtype)
 
     def local(block: jax.Array) -> jax.Array:
         sums, is_before = cumsum(block), jnp.arange(place.num_blocks) < _rank(place)
@@ -57,7 +61,7 @@ def gather(leaf: jax.Array, indices: Any, axis: int) -> jax.Array:
     size, axis = leaf.shape[axis], axis % leaf.ndim
     place = shared_by(size)
     if place is None or jnp.ndim(indices) > 1:
-        return jnp.take(leaf, indices, axis, mode="clip")
+        return xp.take(leaf, indices, axis, mode="clip")
     length, spec = size // place.num_blocks, place.along(axis, leaf.ndim)
     wanted = jnp.clip(jnp.atleast_1d(indices), 0, size - 1)
     # Few indices are copied to every device.
@@ -83,8 +87,8 @@ def expand(ends: jax.Array, num_samples: int) -> jax.Array:
     """Turn running counts of offspring into each offspring's parent."""
 
     def parents(ends: jax.Array, first: Any, count: int) -> jax.Array:
-        marks = jnp.zeros(count, jnp.int32).at[jnp.maximum(ends - first, 0)].add(1, mode="drop")
-        return jnp.cumsum(marks, dtype=jnp.int32)
+        marks = add_at(xp.zeros(count + 1, xp.int32), xp.clip(ends - first, 0, count), 1)
+        return xp.cumsum(marks[:count], dtype=xp.int32)
 
     if (place := shared_by(len(ends), num_samples)) is None:
         return parents(ends, 0, num_samples)

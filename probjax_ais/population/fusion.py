@@ -6,6 +6,9 @@ import itertools
 import jax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from probjax_ais._jax.arrays import (
+    is_host,
+)
 from probjax_ais.core import placement
 from probjax_ais.population import exchange
 
@@ -16,6 +19,8 @@ _MIN_SHARED_LENGTH = 256
 
 def materialise(array: jax.Array) -> jax.Array:
     """Compute `array` once, where XLA on a CPU would compute it afresh inside each of its uses."""
+    if is_host():
+        return array
     place = exchange.shared_by(array.shape[-1]) if array.ndim else None
     if place is not None and array.shape[-1] >= min(place.size, _MIN_SHARED_LENGTH):
         spec = place.along(-1, array.ndim)  # Or XLA may gather the array to constrain it.
@@ -33,7 +38,7 @@ def _pin_on_cpu(array: jax.Array) -> jax.Array:
 
 def sum_rows(array: jax.Array) -> jax.Array:
     """Sum a (d, n) matrix over its first axis."""
-    if 0 < len(array) <= MAX_UNROLLED_TERMS:
+    if not is_host() and 0 < len(array) <= MAX_UNROLLED_TERMS:
         return unrolled_sum(array, (0,))
     return materialise(array).sum(axis=0)
 

@@ -1,6 +1,7 @@
 """Particles as the columns of one matrix."""
 
 import dataclasses
+import functools
 import itertools
 import math
 from typing import Any
@@ -8,6 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population.particles import is_real
 
@@ -25,7 +29,7 @@ class Layout:
     @classmethod
     def of(cls, particles: PyTree) -> "Layout":
         """Return the layout of each particle of a real population."""
-        for path, leaf in jax.tree.leaves_with_path(particles):
+        for path, leaf in () if is_real(particles) else jax.tree.leaves_with_path(particles):
             if not is_real(leaf):
                 raise TypeError(
                     f"particles{jax.tree_util.keystr(path)} has dtype {leaf.dtype}, but this "
@@ -45,45 +49,44 @@ class Layout:
     def of_any(cls, particles: PyTree) -> "Layout":
         """Like `of`, for leaves that are all real or all discrete."""
         leaves, structure = jax.tree.flatten(particles)
-        return cls(structure, tuple(jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in leaves))
+        return _layout(structure, *((x.shape[1:], x.dtype) for x in leaves))
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         """The number of coordinates."""
         return sum(math.prod(leaf.shape) for leaf in self.leaves)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> Any:
         """The dtype of the matrix: the widest of the leaves', and at least 32 bits wide."""
-        least = jnp.float32 if is_real(self.leaves) else jnp.int32
+        least = xp.float32 if is_real(self.leaves) else xp.int32
         return jnp.result_type(least, *(leaf.dtype for leaf in self.leaves))
 
     def as_real(self) -> "Layout":
         """Return the layout with the default float dtype in every leaf."""
-        dtype = jnp.result_type(float)
-        leaves = tuple(jax.ShapeDtypeStruct(leaf.shape, dtype) for leaf in self.leaves)
-        return Layout(self.structure, leaves)
+        dtype = xp.result_type(float)
+        return _layout(self.structure, *((leaf.shape, dtype) for leaf in self.leaves))
 
     def stack(self, tree: PyTree) -> jax.Array:
         """Return a population whose leaves have the particle axis last as a (size, n) matrix."""
         leaves = jax.tree.leaves(tree)
-        return jnp.concatenate([x.reshape(-1, x.shape[-1]).astype(self.dtype) for x in leaves])
+        return xp.concatenate([x.reshape(-1, x.shape[-1]).astype(self.dtype) for x in leaves])
 
     def unstack(self, columns: jax.Array) -> PyTree:
         """Undo `stack`."""
         ends = itertools.accumulate(math.prod(leaf.shape) for leaf in self.leaves[:-1])
-        pieces = zip(jnp.split(columns, list(ends)), self.leaves, strict=True)
+        pieces = zip(xp.split(columns, list(ends)), self.leaves, strict=True)
         size = columns.shape[1]
         leaves = [piece.reshape(*leaf.shape, size).astype(leaf.dtype) for piece, leaf in pieces]
         return jax.tree.unflatten(self.structure, leaves)
 
     def to_columns(self, particles: PyTree) -> jax.Array:
         """Return a population as a matrix of shape (size, n)."""
-        return self.stack(jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, -1), particles))
+        return self.stack(jax.tree.map(_first_axis_last, particles))
 
     def from_columns(self, columns: jax.Array) -> PyTree:
         """Undo `to_columns`."""
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), self.unstack(columns))
+        return jax.tree.map(_last_axis_first, self.unstack(columns))
 
     def to_column(self, particle: PyTree) -> jax.Array:
         """Return one particle as a matrix of shape (size, 1)."""
@@ -93,3 +96,16 @@ class Layout:
 def as_real_columns(particles: PyTree) -> jax.Array:
     """Return a population of any dtypes as a matrix of floats, shape (size, n)."""
     return Layout.of_any(particles).as_real().to_columns(particles)
+
+
+@functools.lru_cache(maxsize=256)
+def _layout(structure: Any, *leaves: tuple[tuple[int, ...], Any]) -> Layout:
+    return Layout(structure, tuple(jax.ShapeDtypeStruct(*leaf) for leaf in leaves))
+
+
+def _first_axis_last(leaf: jax.Array) -> jax.Array:
+    return xp.transpose(leaf, (*range(1, leaf.ndim), 0))
+
+
+def _last_axis_first(leaf: jax.Array) -> jax.Array:
+    return xp.transpose(leaf, (leaf.ndim - 1, *range(leaf.ndim - 1)))

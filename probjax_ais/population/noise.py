@@ -11,7 +11,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
+from probjax_ais._jax.arrays import (
+    erfinv,
+    unless_on_host,
+    xp,
+)
 from probjax_ais.population.fusion import materialise
 
 GAMMA_ROWS = 10
@@ -33,20 +39,18 @@ class Noise(NamedTuple):
     @classmethod
     def of(cls, key: jax.Array, num_particles: int) -> "Noise":
         """Return the table that belongs to `key`."""
-        words = jax.random.key_data(key)
-        if words.shape != (2,):
-            words = jax.random.bits(key, (2,), jnp.uint32)
-        even = 2 * jnp.arange(num_particles, dtype=jnp.uint32)
+        words = words_of(key)
+        even = 2 * xp.arange(num_particles, dtype=xp.uint32)
         first, second = (_hash(counters, words[0], words[1]) for counters in (even, even + 1))
         return cls((materialise(first), materialise(second)))
 
     def skip(self, num_rows: int | jax.Array) -> "Noise":
         """Return the table without its first rows: one count, or any array of shape (..., n)."""
-        return self._replace(first_row=self.first_row + jnp.asarray(num_rows, jnp.uint32))
+        return Noise(self.seeds, self.first_row + xp.asarray(num_rows, xp.uint32), self.turn)
 
     def for_turn(self, turn: int | jax.Array, num_rows: int) -> "Noise":
         """Return the table for move number `turn`, if each move uses so many rows."""
-        return self.skip(jnp.asarray(turn, jnp.uint32) * num_rows)._replace(turn=turn)
+        return self.skip(xp.asarray(turn, xp.uint32) * num_rows)._replace(turn=turn)
 
     def fork(self, index: int | jax.Array) -> "Noise":
         """Return an independent table, made from pair of rows number `index`."""
@@ -55,11 +59,11 @@ class Noise(NamedTuple):
 
     def word(self) -> jax.Array:
         """Return the first row as uint32, shape (n,), or (..., n) after such a `skip`."""
-        return _hash(jnp.asarray(self.first_row, jnp.uint32), *self.seeds)
+        return _hash(xp.asarray(self.first_row, xp.uint32), *self.seeds)
 
     def bits(self, num_rows: int) -> jax.Array:
         """Return the first rows as uint32, shape (num_rows, n)."""
-        rows = self.first_row + jnp.arange(num_rows, dtype=jnp.uint32)
+        rows = self.first_row + xp.arange(num_rows, dtype=xp.uint32)
         return _hash(rows[:, None], self.seeds[0][None], self.seeds[1][None])
 
     def normal(self, num_rows: int, dtype: Any) -> jax.Array:
@@ -73,22 +77,22 @@ class Noise(NamedTuple):
     def spread_uniform(self, dtype: Any) -> jax.Array:
         """Like `uniform`, but each particle's draws in successive turns lie evenly apart."""
         offsets = Noise(self.seeds, _LAST_ROW).word()
-        bits = offsets + jnp.asarray(self.turn, jnp.uint32) * _GOLDEN_RATIO
+        bits = offsets + xp.asarray(self.turn, xp.uint32) * _GOLDEN_RATIO
         return _unit(bits, dtype)
 
     def gumbel(self, dtype: Any) -> jax.Array:
         """Return the first row as finite, standard Gumbel draws, shaped like `word`."""
-        return -jnp.log(-jnp.log(jnp.abs(_centred(self.word(), dtype))))
+        return -xp.log(-xp.log(xp.abs(_centred(self.word(), dtype))))
 
     def integers(self, num_rows: int, count: int) -> jax.Array:
         """Return the first rows as integers below `count`, shape (num_rows, n)."""
-        return (self.bits(num_rows) % np.uint32(count)).astype(jnp.int32)
+        return (self.bits(num_rows) % np.uint32(count)).astype(xp.int32)
 
     def choose(self, shares: jax.Array) -> jax.Array:
         """Return the first m rows as indices (m, n), drawn by the columns of `shares` (k, m)."""
         uniforms = materialise(_unit(self.bits(shares.shape[1]), shares.dtype))
-        edges = jnp.cumsum(shares, axis=0)[:-1, :, None]
-        return sum((uniforms > edge for edge in edges), jnp.zeros(uniforms.shape, jnp.int32))
+        edges = xp.cumsum(shares, axis=0)[:-1, :, None]
+        return sum((uniforms > edge for edge in edges), xp.zeros(uniforms.shape, xp.int32))
 
     def gamma(self, shape: jax.Array) -> jax.Array:
         """Return the first `GAMMA_ROWS` rows as Gamma draws of `shape` 1 or more, shape (n,).
@@ -98,13 +102,13 @@ class Noise(NamedTuple):
         centred = _centred(self.bits(GAMMA_ROWS), shape.dtype)
         normals, uniforms = to_normal(centred[::2]), 0.5 + 0.5 * centred[1::2]
         mode = shape - 1 / 3
-        excess = materialise(normals / jnp.sqrt(9 * mode))
+        excess = materialise(normals / xp.sqrt(9 * mode))
         log_ratio = normals**2 / 2 + mode * (
-            3 * jnp.log1p(excess) - excess * (3 + excess * (3 + excess))
+            3 * xp.log1p(excess) - excess * (3 + excess * (3 + excess))
         )
-        chosen = jnp.zeros_like(excess[0])
-        for attempt in materialise(jnp.where(jnp.log(uniforms) < log_ratio, excess, jnp.nan)):
-            chosen = jnp.where(jnp.isnan(attempt), chosen, attempt)
+        chosen = xp.zeros_like(excess[0])
+        for attempt in materialise(xp.where(xp.log(uniforms) < log_ratio, excess, xp.nan)):
+            chosen = xp.where(xp.isnan(attempt), chosen, attempt)
         return mode * (1 + chosen) ** 3
 
     def keys(self, index: int | jax.Array) -> jax.Array:
@@ -112,11 +116,25 @@ class Noise(NamedTuple):
         return jax.random.wrap_key_data(self.skip(2 * index).bits(2).T, impl="threefry2x32")
 
 
+def words_of(key: jax.Array) -> jax.Array:
+    """Return any key as two uint32, which serve as a key here and on the host."""
+    words = key if key.dtype == np.uint32 else jax.random.key_data(key)
+    return words if words.shape == (2,) else jax.random.bits(key, (2,), jnp.uint32)
+
+
+def fork(key: jax.Array, index: ArrayLike) -> jax.Array:
+    """Like `jax.random.fold_in`, with the result as two words."""
+    first, second = words_of(key)
+    counters = 2 * xp.asarray(index).astype(xp.uint32) + xp.arange(2, dtype=xp.uint32)
+    # With the words in the other order, no child is the seed of one of `Noise.of(key)`'s columns.
+    return materialise(_hash(counters, ~second, first))
+
+
 def to_normal(x: jax.Array) -> jax.Array:
     """Turn uniform draws from (-1, 1) into standard normal ones."""
-    if x.dtype != jnp.float32:
-        return 2**0.5 * jax.lax.erf_inv(x)
-    tail = -0.125 * jnp.log((1 - x) * (1 + x))
+    if x.dtype != xp.float32:
+        return 2**0.5 * erfinv(x)
+    tail = -0.125 * xp.log((1 - x) * (1 + x))
     return x * _polynomial(_NUMERATOR, tail) / _polynomial(_DENOMINATOR, tail)
 
 
@@ -132,7 +150,7 @@ def _hash(counters: jax.Array, first_word: jax.Array, second_word: jax.Array) ->
     return _mix(_mix(counters * _GOLDEN_RATIO + first_word) ^ second_word)
 
 
-@jax.jit
+@unless_on_host(jax.jit)
 def _mix(bits: jax.Array) -> jax.Array:
     """Spread every bit over all the others, by the finaliser of Appleby's MurmurHash3."""
     bits = (bits ^ (bits >> 16)) * np.uint32(0x85EBCA6B)
@@ -146,6 +164,6 @@ def _unit(bits: jax.Array, dtype: Any) -> jax.Array:
 
 def _centred(bits: jax.Array, dtype: Any) -> jax.Array:
     """Map bits to a grid in (-1, 1) that is symmetric about 0, as proposals must be."""
-    width = min(32, jnp.finfo(dtype).nmant + 1)
-    signed = jax.lax.bitcast_convert_type(bits, jnp.int32) >> (32 - width)
+    width = min(32, xp.finfo(dtype).nmant + 1)
+    signed = bits.view(xp.int32) >> (32 - width)
     return (signed.astype(dtype) + 0.5) * 2.0 ** (1 - width)

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population import exchange
 
@@ -32,12 +35,12 @@ def is_real(particles: PyTree) -> bool:
 def draw_many(sample: Callable[[jax.Array], PyTree], key: jax.Array, count: int) -> PyTree:
     """Call a user's sampler of one particle `count` times."""
     draws = jax.vmap(sample)(jax.random.split(key, count))
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), draws)  # Not weak.
+    return jax.tree.map(lambda leaf: xp.asarray(leaf, leaf.dtype), draws)  # Not weak.
 
 
 def lift(position: PyTree) -> PyTree:
     """Return one particle as a population of one."""
-    return jax.tree.map(lambda leaf: jnp.asarray(leaf)[None], position)
+    return jax.tree.map(lambda leaf: xp.asarray(leaf)[None], position)
 
 
 def lower(population: PyTree) -> PyTree:
@@ -52,22 +55,22 @@ def num_coordinates(particle: PyTree) -> int:
 
 def take(tree: PyTree, indices: ArrayLike, axis: int = 0) -> PyTree:
     """Return the particles at `indices`, or the single one at a scalar index."""
-    return jax.tree.map(lambda leaf: exchange.gather(jnp.asarray(leaf), indices, axis), tree)
+    return jax.tree.map(lambda leaf: exchange.gather(xp.asarray(leaf), indices, axis), tree)
 
 
 def where(mask: jax.Array, if_true: PyTree, if_false: PyTree) -> PyTree:
     """Choose particle by particle. `if_false` may be one particle, to stand in for all."""
 
     def choose(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.where(mask.reshape(-1, *(1,) * (a.ndim - 1)), a, jnp.broadcast_to(b, a.shape))
+        return xp.where(mask.reshape(-1, *(1,) * (a.ndim - 1)), a, xp.broadcast_to(b, a.shape))
 
     return jax.tree.map(choose, if_true, if_false)
 
 
 def has_moved(new: PyTree, old: PyTree) -> jax.Array:
     """Whether two positions of one particle differ in any entry."""
-    changes = jax.tree.map(lambda a, b: jnp.any(a != b), new, old)
-    return jnp.any(jnp.stack(jax.tree.leaves(changes)))
+    changes = jax.tree.map(lambda a, b: xp.any(a != b), new, old)
+    return xp.any(xp.stack(jax.tree.leaves(changes)))
 
 
 def map_particles(
@@ -78,9 +81,9 @@ def map_particles(
     def map_block(block: PyTree) -> Any:
         if batch_size is None:
             return jax.vmap(fn, axis, axis)(block)
-        rows = jax.tree.map(lambda leaf: jnp.moveaxis(leaf, axis, 0), block)
+        rows = jax.tree.map(lambda leaf: xp.moveaxis(leaf, axis, 0), block)
         results = jax.lax.map(fn, rows, batch_size=batch_size)
-        return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, 0, axis), results)
+        return jax.tree.map(lambda leaf: xp.moveaxis(leaf, 0, axis), results)
 
     return exchange.map_blocks(map_block, particles, axis)
 
@@ -88,6 +91,6 @@ def map_particles(
 def probe_densities(functions: Iterable[Callable[[PyTree], Any]], particles: PyTree) -> jax.Array:
     """Return the sum of each function's outputs at a few particles, by which to know a model."""
     few = take(particles, np.linspace(0, count(particles) - 1, 7).astype(np.int32))
-    return jnp.concatenate(
-        [jax.lax.map(lambda x, fn=fn: jnp.sum(fn(x), dtype=float), few) for fn in functions]
+    return xp.concatenate(
+        [jax.lax.map(lambda x, fn=fn: xp.sum(fn(x), dtype=float), few) for fn in functions]
     )

@@ -4,8 +4,10 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.population import weights
 
 
@@ -49,25 +51,25 @@ def multiply(
     """Multiply normalised weights by factors; both are logs of shape (n,)."""
     size = len(log_factors)
     # A weight of zero is final, whatever the later ratios would be.
-    log_factors = jnp.where(weights.is_live(log_weights), log_factors, -jnp.inf)
-    nan = jnp.isnan(log_factors)
-    log_factors = jnp.where(nan, -jnp.inf if reject_nan else jnp.inf, log_factors)
+    log_factors = xp.where(weights.is_live(log_weights), log_factors, -xp.inf)
+    nan = xp.isnan(log_factors)
+    log_factors = xp.where(nan, -xp.inf if reject_nan else xp.inf, log_factors)
     if reject_nan:
-        nan_share += (1 - nan_share) * jnp.sum(jnp.exp(log_weights), where=nan)
+        nan_share += (1 - nan_share) * xp.sum(xp.exp(log_weights), where=nan)
 
     # With a mean of 1, equal weights are exactly 0 in logs and round no factor.
     products = (log_weights + math.log(size)) + log_factors
     peak = weights.peak(products)
-    relative = jnp.exp(products - peak)
-    total = jnp.sum(relative)
+    relative = xp.exp(products - peak)
+    total = xp.sum(relative)
     return Product(
-        log_weights=(products - peak) - jnp.log(jnp.maximum(total, 1)),
-        log_gain=peak + jnp.log(total / size),
-        ess=weights.ess_from_sums(total, jnp.sum(relative**2), size),
+        log_weights=(products - peak) - xp.log(xp.maximum(total, 1)),
+        log_gain=peak + xp.log(total / size),
+        ess=weights.ess_from_sums(total, xp.sum(relative**2), size),
         nan_share=nan_share,
-        is_invalid=jnp.isposinf(peak),
+        is_invalid=xp.isposinf(peak),
         is_zero=total == 0,
-        offends=jnp.isposinf(log_factors),
+        offends=xp.isposinf(log_factors),
     )
 
 

@@ -7,6 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.packing import Code, Packed, pack_function
 from probjax_ais.core.pytrees import pytree_dataclass
 from probjax_ais.population import weights
@@ -41,28 +45,28 @@ class Selection:
         """Select the starts of `num_chains` chains from a population with these weights."""
         size = len(log_weights)
         if self.scheme is None:
-            return Selected(None, weights.is_live(log_weights), jnp.array(False), log_weights)
+            return Selected(None, weights.is_live(log_weights), xp.array(False), log_weights)
         scheme = self.scheme
 
         def resample() -> Selected:
-            parents = jnp.asarray(scheme.apply(_draw, key, log_weights, np.empty((num_chains, 0))))
+            parents = xp.asarray(scheme.apply(_draw, key, log_weights, np.empty((num_chains, 0))))
             if parents.shape != (num_chains,) or not jnp.issubdtype(parents.dtype, jnp.integer):
                 raise TypeError(
                     f"resampling must return {num_chains} integer indices, but returned "
                     f"{parents.dtype} of shape {parents.shape}."
                 )
             if not isinstance(scheme, Packed):  # The halves of a population need family order.
-                parents = jnp.sort(parents)
-            live = jnp.ones(num_chains, bool)
-            return Selected(parents.astype(jnp.int32), live, jnp.array(True), weights.uniform(size))
+                parents = xp.sort(parents)
+            live = xp.ones(num_chains, bool)
+            return Selected(parents.astype(xp.int32), live, xp.array(True), weights.uniform(size))
 
         def keep() -> Selected:
-            parents = jnp.arange(size, dtype=jnp.int32)
-            return Selected(parents, weights.is_live(log_weights), jnp.array(False), log_weights)
+            parents = xp.arange(size, dtype=xp.int32)
+            return Selected(parents, weights.is_live(log_weights), xp.array(False), log_weights)
 
         if self.threshold is None:
             return resample()
-        return jax.lax.cond(ess < self.threshold, resample, keep)
+        return control.cond(ess < self.threshold, resample, keep)
 
 
 def _draw(scheme: Scheme, key: jax.Array, log_weights: jax.Array, places: jax.Array) -> jax.Array:

@@ -3,59 +3,68 @@
 import math
 
 import jax
-import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population.particles import take, where
 
 
 def uniform(num_particles: int) -> jax.Array:
     """Return equal normalised log weights."""
-    return jnp.full(num_particles, -math.log(num_particles), float)
+    return xp.full(num_particles, -math.log(num_particles), float)
 
 
 def is_live(log_weights: jax.Array) -> jax.Array:
     """Which particles have weight."""
-    return log_weights > -jnp.inf
+    return log_weights > -xp.inf
 
 
 def peak(log_weights: jax.Array) -> jax.Array:
     """Return the largest log weight, or 0 if all weights are zero."""
-    largest = jnp.max(log_weights)
-    return jnp.where(jnp.isneginf(largest), 0, largest)
+    largest = xp.max(log_weights)
+    return xp.where(largest == -xp.inf, 0, largest)
 
 
 def relative(log_weights: jax.Array) -> jax.Array:
     """Return the weights, scaled so that the largest is 1."""
-    return jnp.exp(log_weights - peak(log_weights))
+    return xp.exp(log_weights - peak(log_weights))
 
 
 def ess(log_weights: jax.Array) -> jax.Array:
     """Return the effective sample size as a fraction of n; 0 if all weights are zero."""
     weights = relative(log_weights)
-    return ess_from_sums(jnp.sum(weights), jnp.sum(weights**2), len(weights))
+    return ess_from_sums(xp.sum(weights), xp.sum(weights**2), len(weights))
 
 
 def ess_from_sums(total: jax.Array, squares: jax.Array, size: int) -> jax.Array:
     """Return `ess`, given the sum of the `relative` weights and that of their squares."""
-    return total**2 / (size * jnp.maximum(squares, 1))
+    return total**2 / (size * xp.maximum(squares, 1))
 
 
 def is_negligible(marked: jax.Array, log_weights: jax.Array) -> jax.Array:
     """Whether the marked particles' share is at most 0.1%, or a tenth of the sampling error."""
     limit = max(1e-3, 0.1 / math.sqrt(len(log_weights)))
-    return jnp.sum(jnp.exp(log_weights), where=marked) <= limit
+    return xp.sum(xp.exp(log_weights), where=marked) <= limit
+
+
+def log_sum(logs: jax.Array, axis: int = 0) -> jax.Array:
+    """Return the log of the sum of weights along `axis`, which is kept."""
+    largest = xp.max(logs, axis=axis, keepdims=True)
+    largest = xp.where(xp.isfinite(largest), largest, 0)
+    return largest + xp.log(xp.sum(xp.exp(logs - largest), axis=axis, keepdims=True))
 
 
 def log_mean_stderr(log_weights: jax.Array) -> jax.Array:
     """Return the standard error of the log of the mean of independent weights."""
     weights = relative(log_weights)
-    return jnp.std(weights, ddof=1) / (jnp.mean(weights) * math.sqrt(len(weights)))
+    return xp.std(weights, ddof=1) / (xp.mean(weights) * math.sqrt(len(weights)))
 
 
 def without_zeros(particles: PyTree, log_weights: jax.Array) -> PyTree:
     """Put the heaviest particle in place of each that has no weight, where a model may fail."""
-    return where(relative(log_weights) > 0, particles, take(particles, jnp.argmax(log_weights)))
+    return where(relative(log_weights) > 0, particles, take(particles, xp.argmax(log_weights)))
 
 
 def average(values: PyTree, weights: jax.Array) -> PyTree:
@@ -63,7 +72,7 @@ def average(values: PyTree, weights: jax.Array) -> PyTree:
 
     def average_leaf(leaf: jax.Array) -> jax.Array:
         column = weights.reshape(-1, *(1,) * (leaf.ndim - 1))
-        return jnp.sum(column * jnp.where(column > 0, leaf, 0), axis=0) / jnp.sum(weights)
+        return xp.sum(column * xp.where(column > 0, leaf, 0), axis=0) / xp.sum(weights)
 
     return jax.tree.map(average_leaf, values)
 
@@ -74,4 +83,4 @@ def add_exactly(
     """Add with Kahan's compensation, as a sum of many small, similar terms needs."""
     term = term + remainder
     new_total = total + term
-    return new_total, jnp.where(jnp.isfinite(new_total), term - (new_total - total), 0)
+    return new_total, xp.where(xp.isfinite(new_total), term - (new_total - total), 0)

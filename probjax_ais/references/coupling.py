@@ -3,11 +3,17 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    add_at,
+    product,
+    xp,
+)
+from probjax_ais._jax.control import select
 from probjax_ais.population import moments
 from probjax_ais.population.fusion import materialise
+from probjax_ais.population.weights import log_sum
 from probjax_ais.references.pool import Pool
 
 # Beyond this many standard deviations of its driver, a coordinate stops following.
@@ -35,50 +41,65 @@ class Coupling(NamedTuple):
     @classmethod
     def identity(cls, size: int) -> "Coupling":
         """Return the coupling that changes nothing."""
-        zeros = jnp.zeros((size, 1), float)
-        return cls(zeros.astype(jnp.int32), zeros, zeros + 1, zeros, zeros, zeros, zeros)
+        zeros = xp.zeros((size, 1), float)
+        return cls(zeros.astype(xp.int32), zeros, zeros + 1, zeros, zeros, zeros, zeros)
 
     @property
     def is_active(self) -> jax.Array:
         """Whether any coordinate is driven."""
-        return jnp.any((self.slopes != 0) | (self.bends != 0))
+        return xp.any((self.slopes != 0) | (self.bends != 0))
 
     def apply(self, inner: jax.Array) -> jax.Array:
         """Map (d, n) positions without the dependence to those of the target."""
         shifted, logs = self._frame(inner)
-        return shifted + (inner - self.centres) * jnp.exp(logs)
+        return shifted + (inner - self.centres) * xp.exp(logs)
 
     def undo(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Invert `apply`; also return the log of the factor (n,) by which volume shrinks."""
         shifted, logs = self._frame(columns)
-        return self.centres + (columns - shifted) * jnp.exp(-logs), logs.sum(axis=0)
+        return self.centres + (columns - shifted) * xp.exp(-logs), logs.sum(axis=0)
 
     def straighten(self, pool: Pool) -> Pool:
         """Return the pool as it looks before `apply`."""
         inner, log_volume = self.undo(pool.columns)
-        _, pull_back = jax.vjp(lambda x: (self.apply(x), self._frame(x)[1].sum()), inner)
-        (scores,) = pull_back((pool.scores, jnp.ones((), inner.dtype)))
+        direct = pool.scores * xp.exp(self._frame(pool.columns)[1])
+        scores = direct + self._pull_on_drivers(pool.columns, pool.scores)
         return Pool(inner, pool.logdensities + log_volume, scores)
+
+    def outer_scores(self, columns: jax.Array, inner_scores: jax.Array) -> jax.Array:
+        """Turn the scores of a density before `apply` into those after it, at `columns`."""
+        direct = inner_scores * xp.exp(-self._frame(columns)[1])
+        return direct - self._pull_on_drivers(columns, direct)
+
+    def _standard_drivers(self, columns: jax.Array) -> jax.Array:
+        z = (columns[self.drivers[:, 0]] - self.driver_means) / self.driver_scales
+        return materialise(xp.clip(z, -_REACH, _REACH))
 
     def _frame(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return each coordinate's centre and log scale."""
-        z = (columns[self.drivers[:, 0]] - self.driver_means) / self.driver_scales
-        z = materialise(jnp.clip(z, -_REACH, _REACH))
+        z = self._standard_drivers(columns)
         return self.centres + z * (self.tilts + self.bends * z), self.slopes * z
+
+    def _pull_on_drivers(self, columns: jax.Array, scores: jax.Array) -> jax.Array:
+        """Return how the log density and the log volume change as a driver carries others along."""
+        z, offsets = self._standard_drivers(columns), columns - self._frame(columns)[0]
+        rates = scores * (self.tilts + 2 * self.bends * z + self.slopes * offsets) + self.slopes
+        rates = xp.where(xp.abs(z) < _REACH, rates / self.driver_scales, 0)
+        return add_at(xp.zeros_like(rates), self.drivers[:, 0], rates)
 
 
 def fit_coupling(pool: Pool) -> Coupling:
     """Give each coordinate the driver that best predicts its local scale, or its curve."""
-    ones = jnp.ones_like(pool.logdensities)
+    ones = xp.ones_like(pool.logdensities)
     means = moments.mean(pool.columns, ones)[:, None]
-    scales = jnp.sqrt(moments.variances(pool.columns, ones, jnp.ones(())))[:, None]
+    scales = xp.sqrt(moments.variances(pool.columns, ones, xp.ones(())))[:, None]
     points = materialise((pool.columns - means) / scales)
     scaled, bent = _fit_scales(points, pool.scores * scales), _fit_bends(points)
     gains, found = select(bent[0] > scaled[0], bent, scaled)
 
     # A coordinate either drives or is driven, whichever explains more.
     drivers = found.drivers[:, 0]
-    is_driven = gains > jnp.zeros_like(gains).at[drivers].add(gains)
+    is_driven = gains > add_at(xp.zeros_like(gains), drivers, gains)
     coupling = Coupling(
         found.drivers,
         means[drivers],
@@ -97,30 +118,31 @@ def _fit_scales(points: jax.Array, scores: jax.Array) -> tuple[jax.Array, Coupli
     A point's distance from the centre measures the local scale, and so does the inverse of
     its score. For a Gaussian, their geometric mean is exact.
     """
-    has_scores = jnp.all(scores != 0, axis=1, keepdims=True)
+    has_scores = xp.all(scores != 0, axis=1, keepdims=True)
 
     def improve(_: int, fit: tuple[jax.Array, Coupling]) -> tuple[jax.Array, Coupling]:
-        gaps = jnp.abs(points - fit[1].centres) + jnp.finfo(points.dtype).eps
-        logs = jnp.log(gaps * jnp.where(has_scores, 1 / jnp.abs(scores), gaps)) / 2
+        gaps = xp.abs(points - fit[1].centres) + xp.finfo(points.dtype).eps
+        logs = xp.log(gaps * xp.where(has_scores, 1 / xp.abs(scores), gaps)) / 2
         logs = materialise(logs - _mean(logs))
         drivers, slopes = _best_predictors(logs, points)
         # The points in the neck of a funnel say most about its centre.
-        precisions = jax.nn.softmax(-2 * slopes * jnp.clip(points[drivers[:, 0]], -4, 4), axis=1)
+        log_precisions = -2 * slopes * xp.clip(points[drivers[:, 0]], -4, 4)
+        precisions = xp.exp(log_precisions - log_sum(log_precisions, axis=1))
         centres = _intercepts(points, scores / precisions, precisions)
         return slopes**2 / _mean(logs**2), fit[1]._replace(
             drivers=drivers, centres=centres, slopes=slopes
         )
 
     blank = Coupling.identity(len(points))
-    shares, coupling = jax.lax.fori_loop(0, _NUM_STEPS, improve, (blank.slopes, blank))
-    return jnp.where(shares > _MIN_SCALE_CORRELATION**2, shares, 0), coupling
+    shares, coupling = control.fori_loop(0, _NUM_STEPS, improve, (blank.slopes, blank))
+    return xp.where(shares > _MIN_SCALE_CORRELATION**2, shares, 0), coupling
 
 
 def _fit_bends(points: jax.Array) -> tuple[jax.Array, Coupling]:
     """Like `_fit_scales`, for a parabola in the driver."""
     skews = _mean(points**3)
     curves = materialise(points**2 - skews * points - 1)  # Uncorrelated with the points.
-    sizes = jnp.sqrt(_mean(curves**2))
+    sizes = xp.sqrt(_mean(curves**2))
     drivers, correlations = _best_predictors(points, curves / sizes)
     rows = drivers[:, 0]
     bends, linear = correlations / sizes[rows], _mean(points * points[rows])
@@ -128,29 +150,27 @@ def _fit_bends(points: jax.Array) -> tuple[jax.Array, Coupling]:
         drivers=drivers, tilts=linear - bends * skews[rows], bends=bends
     )
     shares = correlations**2 / (1 - linear**2)
-    return jnp.where(shares > _MIN_BEND_CORRELATION**2, shares, 0), coupling
+    return xp.where(shares > _MIN_BEND_CORRELATION**2, shares, 0), coupling
 
 
 def _best_predictors(responses: jax.Array, predictors: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each row, pick the other standardised row with the steepest slope; both are (d, 1)."""
     size, count = responses.shape
-    slopes = jnp.where(
-        jnp.eye(size, dtype=bool), 0, moments.product(responses, predictors.T) / count
-    )
-    best = jnp.argmax(jnp.nan_to_num(jnp.abs(slopes)), axis=1, keepdims=True).astype(jnp.int32)
-    return best, jnp.take_along_axis(slopes, best, axis=1)
+    slopes = xp.where(xp.eye(size, dtype=bool), 0, product(responses, predictors.T) / count)
+    best = xp.argmax(xp.nan_to_num(xp.abs(slopes)), axis=1, keepdims=True).astype(xp.int32)
+    return best, xp.take_along_axis(slopes, best, axis=1)
 
 
 def _intercepts(values: jax.Array, predictors: jax.Array, shares: jax.Array) -> jax.Array:
     """Return, row by row, the weighted least-squares value where the predictor is zero."""
 
     def mean(rows: jax.Array) -> jax.Array:
-        return jnp.sum(shares * rows, axis=1, keepdims=True)
+        return xp.sum(shares * rows, axis=1, keepdims=True)
 
     centred = predictors - mean(predictors)
     correction = mean(predictors) * mean(centred * values) / mean(centred**2)
-    return mean(values) - jnp.where(jnp.isfinite(correction), correction, 0)
+    return mean(values) - xp.where(xp.isfinite(correction), correction, 0)
 
 
 def _mean(rows: jax.Array) -> jax.Array:
-    return jnp.mean(rows, axis=1, keepdims=True)
+    return xp.mean(rows, axis=1, keepdims=True)

@@ -3,9 +3,13 @@
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from probjax_ais.core.pytrees import select
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    as_float,
+    xp,
+)
+from probjax_ais._jax.control import select
 from probjax_ais.population.noise import Noise
 from probjax_ais.references import mixture as mixtures
 from probjax_ais.references.coupling import Coupling, fit_coupling
@@ -39,28 +43,25 @@ class FittedReference(NamedTuple):
 
     def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the log density (n,) and its gradient (d, n)."""
-        coupling, ones = self.coupling, jnp.ones_like(columns[0])
-
-        def pull_back(gradients: jax.Array) -> jax.Array:
-            return jax.vjp(coupling.undo, columns)[1]((gradients, -ones))[0]
-
-        inner, log_volume = jax.lax.cond(
-            coupling.is_active, coupling.undo, lambda x: (x, 0 * ones), columns
-        )
+        coupling, zeros = self.coupling, xp.zeros_like(columns[0])
+        is_active = coupling.is_active
+        inner, log_volume = control.cond(is_active, coupling.undo, lambda x: (x, zeros), columns)
         values, gradients = self._call("evaluate", inner)
-        gradients = jax.lax.cond(coupling.is_active, pull_back, lambda x: x, gradients)
+        gradients = control.cond(
+            is_active, coupling.outer_scores, lambda _, g: g, columns, gradients
+        )
         return values - log_volume, gradients
 
     def draw(self, noise: Noise) -> jax.Array:
         """Return independent draws, shape (d, n)."""
         inner = self._call("draw", noise)
-        return jax.lax.cond(self.coupling.is_active, self.coupling.apply, lambda x: x, inner)
+        return control.cond(self.coupling.is_active, self.coupling.apply, lambda x: x, inner)
 
     def _call(self, method: str, argument: Any) -> Any:
         if self.mixture is None:
             return getattr(self.marginals, method)(argument)
         branches = getattr(self.mixture, method), getattr(self.marginals, method)
-        return jax.lax.cond(self.mixture.num_parts > 0, *branches, argument)
+        return control.cond(self.mixture.num_parts > 0, *branches, argument)
 
 
 class Fit(NamedTuple):
@@ -73,13 +74,13 @@ class Fit(NamedTuple):
     @classmethod
     def of(cls, reference: Any, pool: Pool, logdensities: jax.Array) -> "Fit":
         """Judge a reference whose log densities at the pool's points are known."""
-        ones = jnp.ones_like(logdensities)
-        loss = jnp.nan_to_num(pool.loss(logdensities, ones), nan=jnp.inf, posinf=jnp.inf)
+        ones = xp.ones_like(logdensities)
+        loss = xp.nan_to_num(pool.loss(logdensities, ones), nan=xp.inf, posinf=xp.inf)
         return cls(reference, loss, pool.misfit(logdensities, ones))
 
     def beats(self, other: "Fit") -> jax.Array:
         """Whether this is clearly the better fit."""
-        margin = _MIN_GAIN + _MIN_RELATIVE_GAIN * jnp.minimum(self.misfit, other.misfit)
+        margin = _MIN_GAIN + _MIN_RELATIVE_GAIN * xp.minimum(self.misfit, other.misfit)
         return self.loss + margin < other.loss
 
     def replaces(self, old: "Fit") -> jax.Array:
@@ -91,19 +92,19 @@ class Fit(NamedTuple):
 def fit_reference(pool: Pool) -> Fit:
     """Try ever richer references until one is good, and return the best."""
     blank = FittedReference.blank(len(pool.columns))
-    best = Fit(blank, *(jnp.array(jnp.inf, float),) * 2)
+    best = Fit(blank, *(as_float(xp.inf),) * 2)
     if blank.mixture is not None:
         best = _fit_mixtures(pool, best)
 
     def try_marginals(best: Fit) -> Fit:
         coupling = best.reference.coupling
-        inner = coupling.straighten(pool)
+        inner = _straightened(coupling, pool)
         marginals = fit_marginals(inner)
         values = marginals.evaluate(inner.columns)[0] + pool.logdensities - inner.logdensities
         new = Fit.of(blank._replace(coupling=coupling, marginals=marginals), pool, values)
         return select(new.beats(best), new, best)
 
-    return jax.lax.cond(best.misfit > _GOOD_MISFIT, try_marginals, lambda best: best, best)
+    return control.cond(best.misfit > _GOOD_MISFIT, try_marginals, lambda best: best, best)
 
 
 class _Search(NamedTuple):
@@ -122,17 +123,17 @@ def _fit_mixtures(pool: Pool, nothing: Fit) -> Fit:
     poor_misfit = max(1, len(pool.columns) / 8)
 
     def is_open(search: _Search) -> jax.Array:
-        hopeful = search.attempt - jnp.maximum(search.last_gain, 1) <= _MAX_FRUITLESS_SPLITS
+        hopeful = search.attempt - xp.maximum(search.last_gain, 1) <= _MAX_FRUITLESS_SPLITS
         misfit = search.best.misfit
-        return (search.attempt <= room) & (misfit > jnp.where(hopeful, _GOOD_MISFIT, poor_misfit))
+        return (search.attempt <= room) & (misfit > xp.where(hopeful, _GOOD_MISFIT, poor_misfit))
 
     def attempt(search: _Search) -> _Search:
         index, last_gain, best, memberships, logdensities = search
-        coupling = jax.lax.cond(index == 1, fit_coupling, lambda _: best.reference.coupling, pool)
-        inner = coupling.straighten(pool)
+        coupling = control.cond(index == 1, fit_coupling, lambda _: best.reference.coupling, pool)
+        inner = _straightened(coupling, pool)
         log_volume = inner.logdensities - pool.logdensities
-        num_parts = jnp.maximum(index, 1)
-        memberships = jax.lax.cond(
+        num_parts = xp.maximum(index, 1)
+        memberships = control.cond(
             index > 1,
             lambda: mixtures.split(inner, logdensities + log_volume, memberships, index - 1),
             lambda: memberships,
@@ -142,18 +143,22 @@ def _fit_mixtures(pool: Pool, nothing: Fit) -> Fit:
             return mixtures.fit_parts(inner, fitted[2], num_parts, fitted[0])
 
         is_repeat = (index == 1) & ~coupling.is_active
-        num_steps = jnp.where(index > 1, _STEPS_AFTER_SPLIT, ~is_repeat)
+        num_steps = xp.where(index > 1, _STEPS_AFTER_SPLIT, ~is_repeat)
         first = blank.mixture, logdensities, memberships
-        mixture, values, memberships = jax.lax.fori_loop(0, num_steps, improve, first)
+        mixture, values, memberships = control.fori_loop(0, num_steps, improve, first)
         values = values - log_volume
         new = Fit.of(blank._replace(coupling=coupling, mixture=mixture), pool, values)
         # A coupling can also half explain several modes, and would then warp each of them.
         is_warped = (index == 1) & (new.misfit > best.misfit / 2)
         gains = new.beats(best) & ~is_repeat & ~is_warped
-        values = jnp.where((index == 1) & ~gains, logdensities, values)
+        values = xp.where((index == 1) & ~gains, logdensities, values)
         last_gain, best = select(gains, (index, new), (last_gain, best))
         return _Search(index + 1, last_gain, best, memberships, values)
 
-    zero, ones = jnp.int32(0), jnp.ones_like(pool.logdensities)
-    first = _Search(zero, zero, nothing, jnp.outer(jnp.arange(room) == 0, ones), ones)
-    return jax.lax.while_loop(is_open, attempt, first).best
+    zero, ones = xp.int32(0), xp.ones_like(pool.logdensities)
+    first = _Search(zero, zero, nothing, (xp.arange(room) == 0)[:, None] * ones, ones)
+    return control.while_loop(is_open, attempt, first).best
+
+
+def _straightened(coupling: Coupling, pool: Pool) -> Pool:
+    return control.when(coupling.is_active, coupling.straighten, pool)

@@ -8,8 +8,13 @@ import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
+import numpy as np
 
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    as_float,
+    xp,
+)
 from probjax_ais.population import moments
 from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.population.noise import Noise
@@ -40,7 +45,7 @@ class Marginals(NamedTuple):
     @classmethod
     def blank(cls, size: int) -> "Marginals":
         """Return marginals to be overwritten."""
-        ones = jnp.ones((len(_FIRST_MEANS), size, 1), float)
+        ones = xp.ones((len(_FIRST_MEANS), size, 1), float)
         return cls(ones[0], ones[0], Gaussians(ones, ones, ones))
 
     def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -48,11 +53,11 @@ class Marginals(NamedTuple):
         y, slopes, log_slope_gradients = _tame(columns, self.centres, self.widths)
         values, memberships = self.gaussians.weigh(y)
         scores = sum(memberships * (self.gaussians.means - y) / self.gaussians.scales**2)
-        return sum_rows(values + jnp.log(slopes)), scores * slopes + log_slope_gradients
+        return sum_rows(values + xp.log(slopes)), scores * slopes + log_slope_gradients
 
     def draw(self, noise: Noise) -> jax.Array:
         """Return independent draws, shape (d, n)."""
-        return self.centres + self.widths * jnp.sinh(self.gaussians.draw(noise))
+        return self.centres + self.widths * xp.sinh(self.gaussians.draw(noise))
 
 
 class Gaussians(NamedTuple):
@@ -64,34 +69,34 @@ class Gaussians(NamedTuple):
 
     def weigh(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return each coordinate's log density (d, n), and each part's share in it (4, d, n)."""
-        peaks = materialise(jnp.log(self.shares / self.scales) - math.log(2 * math.pi) / 2)
+        peaks = materialise(xp.log(self.shares / self.scales) - math.log(2 * math.pi) / 2)
         logs = peaks - ((columns - self.means) / self.scales) ** 2 / 2
-        largest = materialise(jnp.max(logs, axis=0))
-        relative = materialise(jnp.exp(logs - largest))
+        largest = materialise(xp.max(logs, axis=0))
+        relative = materialise(xp.exp(logs - largest))
         total = sum(relative)
-        return largest + jnp.log(total), relative / total
+        return largest + xp.log(total), relative / total
 
     def draw(self, noise: Noise) -> jax.Array:
         """Return independent draws, shape (d, n)."""
         size, dtype = self.means.shape[1], self.means.dtype
         labels = noise.choose(self.shares[..., 0])
         candidates = self.means + self.scales * materialise(noise.skip(size).normal(size, dtype))
-        return jax.lax.select_n(labels, *candidates)
+        return sum(xp.where(labels == part, rows, 0) for part, rows in enumerate(candidates))
 
 
 def fit_marginals(pool: Pool) -> Marginals:
     """Tame each coordinate whose tails are heavy, and fit Gaussians to them all."""
     stride = math.ceil(len(pool.logdensities) / _MAX_POINTS)
     columns, scores = pool.columns[:, ::stride], pool.scores[:, ::stride]
-    quantiles = jnp.quantile(columns, jnp.linspace(0.05, 0.95, 4), axis=1, keepdims=True)
-    gaps, bulk = jnp.diff(quantiles, axis=0), quantiles[-1] - quantiles[0]
-    densest = jnp.argmin(gaps, axis=0, keepdims=True)
-    start, gap = (jnp.take_along_axis(x, densest, axis=0)[0] for x in (quantiles, gaps))
-    extent = jnp.ptp(columns, axis=1, keepdims=True)
+    quantiles = xp.quantile(columns, as_float(np.linspace(0.05, 0.95, 4)), axis=1, keepdims=True)
+    gaps, bulk = xp.diff(quantiles, axis=0), quantiles[-1] - quantiles[0]
+    densest = xp.argmin(gaps, axis=0, keepdims=True)
+    start, gap = (xp.take_along_axis(x, densest, axis=0)[0] for x in (quantiles, gaps))
+    extent = xp.ptp(columns, axis=1, keepdims=True)
     is_heavy = (extent > _HEAVY_EXTENT * bulk) & (gap > 0)
-    centres = jnp.where(is_heavy, start + gap / 2, 0)
+    centres = xp.where(is_heavy, start + gap / 2, 0)
     # Relative to the points' own size, so that taming neither bends nor rounds them.
-    widths = jnp.where(is_heavy, gap, 1e4 * jnp.max(jnp.abs(columns), axis=1, keepdims=True))
+    widths = xp.where(is_heavy, gap, 1e4 * xp.max(xp.abs(columns), axis=1, keepdims=True))
     y, slopes, log_slope_gradients = _tame(columns, centres, widths)
     return Marginals(centres, widths, _fit_gaussians(y, (scores - log_slope_gradients) / slopes))
 
@@ -99,20 +104,20 @@ def fit_marginals(pool: Pool) -> Marginals:
 def _tame(columns: jax.Array, centres: jax.Array, widths: jax.Array) -> tuple[jax.Array, ...]:
     """Return y, its derivative, and the derivative of the log of that."""
     ratios = (columns - centres) / widths
-    secants = materialise(1 / jnp.hypot(1, ratios))
+    secants = materialise(1 / xp.hypot(1, ratios))
     slopes = secants / widths
-    return materialise(jnp.arcsinh(ratios)), slopes, -(ratios * secants) * slopes
+    return materialise(xp.arcsinh(ratios)), slopes, -(ratios * secants) * slopes
 
 
 def _fit_gaussians(columns: jax.Array, scores: jax.Array) -> Gaussians:
     """Fit each coordinate by one Gaussian from its scores, or else by a mixture."""
-    ones = jnp.ones_like(columns[0])
+    ones = xp.ones_like(columns[0])
     centre = moments.mean(columns, ones)[:, None]
-    spread = jnp.sqrt(moments.variances(columns, ones, jnp.ones(())))[:, None]
+    spread = xp.sqrt(moments.variances(columns, ones, xp.ones(())))[:, None]
     points = materialise((columns - centre) / spread)
 
     def parts(values: tuple[float, ...]) -> jax.Array:
-        return jnp.asarray(values, points.dtype)[:, None, None] * jnp.ones_like(centre)
+        return xp.asarray(values, points.dtype)[:, None, None] * xp.ones_like(centre)
 
     first = Gaussians(parts(_FIRST_MEANS), parts(_FIRST_SCALES), parts((0.33, 0.33, 0.33, 0.01)))
     is_wide = parts((0, 0, 0, 1)) > 0
@@ -125,18 +130,18 @@ def _fit_gaussians(columns: jax.Array, scores: jax.Array) -> Gaussians:
         squares = (memberships * (points - means) ** 2).sum(axis=2, keepdims=True) + 0.1
         shares = counts / counts.sum(axis=0) + _WIDE_SHARE * is_wide
         new = Gaussians(
-            jnp.where(is_wide, first.means, means),
-            jnp.where(is_wide, first.scales, jnp.sqrt(squares / counts)),
+            xp.where(is_wide, first.means, means),
+            xp.where(is_wide, first.scales, xp.sqrt(squares / counts)),
             shares / shares.sum(axis=0),
         )
         return new, values.mean(axis=1, keepdims=True)
 
-    mixed, height = jax.lax.fori_loop(0, _NUM_STEPS, improve, (first, jnp.zeros_like(centre)))
-    variance = 1 / jnp.std(scores * spread, axis=1, keepdims=True)
-    mean = variance * jnp.mean(scores * spread, axis=1, keepdims=True)
-    single_height = -(jnp.log(2 * math.pi * variance) + (1 + mean**2) / variance) / 2
-    single = Gaussians(mean, jnp.sqrt(variance), parts((1, 0, 0, 0)))
+    mixed, height = control.fori_loop(0, _NUM_STEPS, improve, (first, xp.zeros_like(centre)))
+    variance = 1 / xp.std(scores * spread, axis=1, keepdims=True)
+    mean = variance * xp.mean(scores * spread, axis=1, keepdims=True)
+    single_height = -(xp.log(2 * math.pi * variance) + (1 + mean**2) / variance) / 2
+    single = Gaussians(mean, xp.sqrt(variance), parts((1, 0, 0, 0)))
     means, scales, shares = jax.tree.map(
-        lambda a, b: jnp.where(single_height > height - _MIN_GAIN, a, b), single, mixed
+        lambda a, b: xp.where(single_height > height - _MIN_GAIN, a, b), single, mixed
     )
     return Gaussians(centre + spread * means, spread * scales, shares)

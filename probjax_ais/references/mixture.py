@@ -3,12 +3,19 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    as_float,
+    product,
+    set_at,
+    xp,
+)
 from probjax_ais.population import moments
 from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.population.noise import GAMMA_ROWS, Noise
 from probjax_ais.population.particles import take
+from probjax_ais.population.weights import log_sum
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.student import Student, fit_student
 
@@ -28,8 +35,8 @@ class Mixture(NamedTuple):
     def blank(cls, size: int, room: int) -> "Mixture":
         """Return a mixture to be overwritten."""
         shapes = (size,), (size, size), (size, size), (), ()
-        parts = Student(*(jnp.zeros((room, *shape), float) for shape in shapes))
-        return cls(parts, jnp.zeros(room, float), jnp.int32(0))
+        parts = Student(*(xp.zeros((room, *shape), float) for shape in shapes))
+        return cls(parts, xp.zeros(room, float), xp.int32(0))
 
     def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the log density (n,) and its gradient (d, n)."""
@@ -37,28 +44,28 @@ class Mixture(NamedTuple):
         def add(index: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             values, gradients = take(self.parts, index).evaluate(columns)
             values = materialise(values + self.log_shares[index])
-            total = materialise(jnp.logaddexp(sums[0], values))
-            share = materialise(jnp.where(values > -jnp.inf, jnp.exp(values - total), 0))
+            total = materialise(xp.logaddexp(sums[0], values))
+            share = materialise(xp.where(values > -xp.inf, xp.exp(values - total), 0))
             return total, sums[1] + share * (gradients - sums[1])
 
-        nothing = jnp.full_like(columns[0], -jnp.inf), jnp.zeros_like(columns)
-        return jax.lax.fori_loop(0, self.num_parts, add, nothing)
+        nothing = xp.full_like(columns[0], -xp.inf), xp.zeros_like(columns)
+        return control.fori_loop(0, self.num_parts, add, nothing)
 
     def draw(self, noise: Noise) -> jax.Array:
         """Return independent draws, shape (d, n)."""
         size, dtype = self.parts.mean.shape[1], self.log_shares.dtype
-        labels = noise.choose(jnp.exp(self.log_shares)[:, None])[0]
-        labels = materialise(jnp.minimum(labels, self.num_parts - 1))
+        labels = noise.choose(xp.exp(self.log_shares)[:, None])[0]
+        labels = materialise(xp.minimum(labels, self.num_parts - 1))
         halves = self.parts.degrees[labels] / 2
-        scales = materialise(jnp.sqrt(halves / noise.skip(1).gamma(halves)))
+        scales = materialise(xp.sqrt(halves / noise.skip(1).gamma(halves)))
         standard = materialise(scales * noise.skip(1 + GAMMA_ROWS).normal(size, dtype))
 
         def place(index: jax.Array, columns: jax.Array) -> jax.Array:
             part = take(self.parts, index)
-            placed = part.mean[:, None] + moments.product(part.root, standard)
-            return jnp.where(labels == index, placed, columns)
+            placed = part.mean[:, None] + product(part.root, standard)
+            return xp.where(labels == index, placed, columns)
 
-        return jax.lax.fori_loop(0, self.num_parts, place, jnp.zeros_like(standard))
+        return control.fori_loop(0, self.num_parts, place, xp.zeros_like(standard))
 
 
 def fit_parts(
@@ -68,29 +75,29 @@ def fit_parts(
 
     Returns the mixture, its log density at the pool's points, and the new memberships.
     """
-    fallback = moments.variances(pool.columns, memberships.sum(axis=0), jnp.ones(())) / 100
-    shares = jnp.mean(memberships, axis=1)
-    log_shares = jnp.log((1 - _EVEN_SHARE) * shares + _EVEN_SHARE / num_parts)
-    log_shares = jnp.where(jnp.arange(len(shares)) < num_parts, log_shares, -jnp.inf)
+    fallback = moments.variances(pool.columns, memberships.sum(axis=0), xp.ones(())) / 100
+    shares = xp.mean(memberships, axis=1)
+    log_shares = xp.log((1 - _EVEN_SHARE) * shares + _EVEN_SHARE / as_float(num_parts))
+    log_shares = xp.where(xp.arange(len(shares)) < num_parts, log_shares, -xp.inf)
 
     def fit(index: jax.Array, fitted: tuple[Student, jax.Array]) -> tuple[Student, jax.Array]:
         new = fit_student(pool, memberships[index], fallback)
-        return jax.tree.map(lambda rows, row: rows.at[index].set(row), fitted, new)
+        return jax.tree.map(lambda rows, row: set_at(rows, index, row), fitted, new)
 
-    parts, values = jax.lax.fori_loop(0, num_parts, fit, (blank.parts, jnp.zeros_like(memberships)))
+    parts, values = control.fori_loop(0, num_parts, fit, (blank.parts, xp.zeros_like(memberships)))
     values = materialise(values + log_shares[:, None])
-    total = materialise(jax.nn.logsumexp(values, axis=0))
-    return Mixture(parts, log_shares, num_parts), total, jnp.exp(values - total)
+    total = materialise(log_sum(values)[0])
+    return Mixture(parts, log_shares, num_parts), total, xp.exp(values - total)
 
 
 def split(
     pool: Pool, logdensities: jax.Array, memberships: jax.Array, num_parts: jax.Array
 ) -> jax.Array:
     """Return memberships with one more part, around the point that is covered worst."""
-    seed = jnp.argmax(pool.logdensities - logdensities)
-    parent = jnp.argmax(memberships[:, seed])
+    seed = xp.argmax(pool.logdensities - logdensities)
+    parent = xp.argmax(memberships[:, seed])
     weights = memberships[parent]
-    scales = jnp.sqrt(moments.variances(pool.columns, weights, jnp.ones(())))
+    scales = xp.sqrt(moments.variances(pool.columns, weights, xp.ones(())))
     points = materialise(
         (pool.columns - moments.mean(pool.columns, weights)[:, None]) / scales[:, None]
     )
@@ -100,9 +107,9 @@ def split(
 
     def two_means(_: int, centres: jax.Array) -> jax.Array:
         leaves = is_nearer(*centres)
-        sides = jnp.stack([leaves, ~leaves]) * weights
-        return moments.product(sides, points.T) / sides.sum(axis=1, keepdims=True)
+        sides = xp.stack([leaves, ~leaves]) * weights
+        return product(sides, points.T) / sides.sum(axis=1, keepdims=True)
 
-    first = jnp.stack([points[:, seed], jnp.zeros_like(scales)])
-    leaving = weights * is_nearer(*jax.lax.fori_loop(0, _NUM_SPLIT_STEPS, two_means, first))
-    return memberships.at[parent].add(-leaving).at[num_parts].set(leaving)
+    first = xp.stack([points[:, seed], xp.zeros_like(scales)])
+    leaving = weights * is_nearer(*control.fori_loop(0, _NUM_SPLIT_STEPS, two_means, first))
+    return set_at(set_at(memberships, parent, weights - leaving), num_parts, leaving)

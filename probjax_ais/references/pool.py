@@ -3,11 +3,14 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import (
+    as_float,
+    xp,
+)
 from probjax_ais.population.particles import take
 from probjax_ais.population.resampling import systematic
-from probjax_ais.population.weights import average
+from probjax_ais.population.weights import log_sum
 
 
 class Pool(NamedTuple):
@@ -26,7 +29,7 @@ class Pool(NamedTuple):
     @classmethod
     def blank(cls, size: int, count: int) -> "Pool":
         """Return a pool to be overwritten."""
-        zeros = jnp.zeros((size, count), float)
+        zeros = xp.zeros((size, count), float)
         return cls(zeros, zeros[0], zeros)
 
     @classmethod
@@ -34,29 +37,33 @@ class Pool(NamedTuple):
         cls, columns: jax.Array, logdensities: jax.Array, gradients: tuple[jax.Array, ...]
     ) -> "Pool":
         """Return a pool in the default float dtype, given the gradient of each term, if any."""
-        scores = sum(gradients, jnp.zeros(columns.shape, float))
-        return cls(columns.astype(float), logdensities, jnp.where(jnp.isfinite(scores), scores, 0))
+        scores = sum(gradients, xp.zeros(columns.shape, float))
+        return cls(as_float(columns), logdensities, xp.where(xp.isfinite(scores), scores, 0))
 
     def loss(self, logdensities: jax.Array, weights: jax.Array) -> jax.Array:
-        """Judge a normalised density by its values at the points. Lower is better.
+        """Judge a normalised density by its values at the points, shape (..., n).
 
-        Cross-entropy alone rewards a fit to the pool's own noise. The variance of the log
+        Lower is better. Cross-entropy alone rewards a fit to the pool's own noise. The variance of the log
         ratio to the target grows with that, and with any mode that is left out.
         """
-        return self.misfit(logdensities, weights) - average(logdensities, weights)
+        return self.misfit(logdensities, weights) - _average(logdensities, weights)
 
     def misfit(self, logdensities: jax.Array, weights: jax.Array) -> jax.Array:
         """Return the variance of the log ratio of the target to a density; inf for NaN."""
         ratios = self.logdensities - logdensities
-        variance = average((ratios - average(ratios, weights)) ** 2, weights)
-        return jnp.where(jnp.isnan(variance), jnp.inf, variance)
+        variance = _average((ratios - _average(ratios, weights)[..., None]) ** 2, weights)
+        return xp.where(xp.isnan(variance), xp.inf, variance)
 
     def blend(
         self, key: jax.Array, other: "Pool", log_weights: jax.Array, share: jax.Array
     ) -> "Pool":
         """Give `share` of the places to points of `other`, drawn by `log_weights`."""
         size = len(self.logdensities)
-        theirs = jnp.where(share > 0, jnp.log(share) + jax.nn.log_softmax(log_weights), -jnp.inf)
-        ours = jnp.full(size, jnp.log((1 - share) / size))
-        both = jax.tree.map(lambda a, b: jnp.concatenate([a, b], axis=-1), self, other)
-        return take(both, systematic(key, jnp.concatenate([ours, theirs]), size), axis=-1)
+        theirs = xp.where(share > 0, xp.log(share) + (log_weights - log_sum(log_weights)), -xp.inf)
+        ours = xp.full(size, xp.log((1 - share) / size))
+        both = jax.tree.map(lambda a, b: xp.concatenate([a, b], axis=-1), self, other)
+        return take(both, systematic(key, xp.concatenate([ours, theirs]), size), axis=-1)
+
+
+def _average(values: jax.Array, weights: jax.Array) -> jax.Array:
+    return xp.sum(weights * xp.where(weights > 0, values, 0), axis=-1) / xp.sum(weights)

@@ -4,18 +4,20 @@ import math
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve_triangular
-from jax.scipy.special import digamma
 
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    product,
+    solve_lower,
+    xp,
+)
 from probjax_ais.population import moments
 from probjax_ais.population.fusion import materialise, sum_rows
-from probjax_ais.population.moments import product
 from probjax_ais.references.pool import Pool
 
 # A fixed grid, so that normalising constants come from float64. The last is nearly Gaussian.
-_DEGREES = np.array([2.0, 4, 8, 16, 32, 64, 256, 1024, 16384])
+_DEGREES = 2, 4, 8, 16, 32, 64, 256, 1024, 16384
 # Only a Gaussian that fits this well may go without heavier tails than the pool shows.
 _EXACT_MISFIT = 1e-3
 _RIDGE = 1e-5
@@ -45,7 +47,7 @@ class Student(NamedTuple):
         power = len(columns) + self.degrees
         slope = materialise(-power / self.degrees / (1 + spread))
         gradients = slope * product(self.inverse_root.T, whitened)
-        return self.log_peak - power / 2 * jnp.log1p(spread), gradients
+        return self.log_peak - power / 2 * xp.log1p(spread), gradients
 
 
 class _Frame(NamedTuple):
@@ -75,20 +77,18 @@ def fit_student(
 
     # Scores mislead at the edge of a support, so the positions' own fit competes.
     rewhitened = product(inner.inverse_root, whitened - inner.mean[:, None])
-    squares = jnp.stack([sum_rows(whitened**2), sum_rows(rewhitened**2)])
-    volumes = jnp.stack([plain.log_volume, matched.log_volume])
-    choices = jax.vmap(_fit_tails, (None, None, 0, 0))(pool, weights, squares, volumes)
-    use_scores = choices[0][1] < choices[0][0]
-    _, scale, degrees, log_peak, logdensities = (x[use_scores.astype(int)] for x in choices)
-    frame = jax.tree.map(lambda a, b: jnp.where(use_scores, a, b), matched, plain)
+    squares = xp.stack([sum_rows(whitened**2), sum_rows(rewhitened**2)])
+    volumes = xp.stack([plain.log_volume, matched.log_volume])
+    choice, scale, degrees, log_peak, logdensities = _fit_tails(pool, weights, squares, volumes)
+    frame = control.select(choice == 1, matched, plain)
     student = Student(frame.mean, frame.root * scale, frame.inverse_root / scale, degrees, log_peak)
     return student, logdensities
 
 
 def _factor(covariance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    root = jnp.linalg.cholesky(covariance)
-    inverse = solve_triangular(root, jnp.eye(len(root), dtype=root.dtype), lower=True)
-    return root, inverse, jnp.sum(jnp.log(jnp.diag(root)))
+    root = xp.linalg.cholesky(covariance)
+    inverse = solve_lower(root, xp.eye(len(root), dtype=root.dtype))
+    return root, inverse, xp.sum(xp.log(xp.diag(root)))
 
 
 def _match_scores(columns: jax.Array, scores: jax.Array, weights: jax.Array) -> _Frame:
@@ -96,39 +96,53 @@ def _match_scores(columns: jax.Array, scores: jax.Array, weights: jax.Array) -> 
 
     For a Gaussian target, d + 1 points from anywhere make it exact.
     """
-    ridge = _RIDGE * jnp.eye(len(columns), dtype=columns.dtype)
+    ridge = _RIDGE * xp.eye(len(columns), dtype=columns.dtype)
     root, inverse, log_volume = _factor(moments.raw_covariance(columns, weights) + ridge)
     curvature = product(product(root.T, moments.raw_covariance(scores, weights) + ridge), root)
-    values, vectors = jnp.linalg.eigh(curvature)
+    values, vectors = xp.linalg.eigh(curvature)
     stretch = values ** (-1 / 4)
     root = product(root, vectors * stretch)
     mean = product(root, product(root.T, moments.mean(scores, weights)))
     inverse = product((vectors / stretch).T, inverse)
-    return _Frame(mean, root, inverse, log_volume + jnp.sum(jnp.log(stretch)))
+    return _Frame(mean, root, inverse, log_volume + xp.sum(xp.log(stretch)))
 
 
 def _fit_tails(
-    pool: Pool, weights: jax.Array, squares: jax.Array, log_volume: jax.Array
+    pool: Pool, weights: jax.Array, squares: jax.Array, log_volumes: jax.Array
 ) -> tuple[jax.Array, ...]:
-    """Return the best loss, with its scale, degrees of freedom, log peak and log densities."""
-    size = len(pool.columns)
-    degrees = jnp.asarray(_DEGREES.tolist(), squares.dtype)
-    constants = [
-        math.lgamma((v + size) / 2) - math.lgamma(v / 2) - size / 2 * math.log(v * math.pi)
-        for v in _DEGREES
-    ]
-    # Each t law gets the scale at which the mean log of the squared distance is the pool's.
-    logs = jnp.log(squares + jnp.finfo(squares.dtype).eps)
-    mean_log = jnp.sum(weights * logs, where=weights > 0) / jnp.sum(weights)
-    log_variances = mean_log - jnp.log(degrees) - digamma(size / 2) + digamma(degrees / 2)
-    log_variances = log_variances.at[-1].set(0)
-    peaks = jnp.asarray(constants, squares.dtype) - log_volume - size / 2 * log_variances
-    spreads = squares / (degrees * jnp.exp(log_variances))[:, None]
-    logdensities = materialise(peaks[:, None] - (size + degrees[:, None]) / 2 * jnp.log1p(spreads))
+    """Choose a frame, by its squared distances (2, n), and the degrees of freedom.
 
-    losses = jax.vmap(pool.loss, (0, None))(logdensities, weights)
-    is_exact = pool.misfit(logdensities[-1], weights) < _EXACT_MISFIT
-    is_safe = (degrees <= min(4 * size + 16, _DEGREES[-2])).at[-1].set(is_exact | (size > 256))
-    best = jnp.argmin(jnp.where(is_safe & ~jnp.isnan(losses), losses, jnp.inf))
-    scale = jnp.exp(log_variances[best] / 2)
-    return losses[best], scale, degrees[best], peaks[best], logdensities[best]
+    Returns the frame's index, and the scale, degrees, log peak and log densities of its t law.
+    """
+    size = len(pool.columns)
+    degrees, constants, offsets, is_safe = (xp.asarray(x, squares.dtype) for x in _tables(size))
+    # Each t law gets the scale at which the mean log of the squared distance is the pool's.
+    logs = xp.log(squares + xp.finfo(squares.dtype).eps)
+    mean_logs = xp.sum(weights * logs, axis=1, where=weights > 0) / xp.sum(weights)
+    is_gaussian = degrees == _DEGREES[-1]
+    log_variances = xp.where(is_gaussian, 0, mean_logs[:, None] + offsets)
+    peaks = constants - log_volumes[:, None] - size / 2 * log_variances
+    spreads = squares[:, None] / (degrees * xp.exp(log_variances))[..., None]
+    logdensities = materialise(peaks[..., None] - (size + degrees[:, None]) / 2 * xp.log1p(spreads))
+
+    losses = pool.loss(logdensities, weights)
+    is_exact = is_gaussian & (pool.misfit(logdensities, weights) < _EXACT_MISFIT)
+    best = xp.argmin(xp.where(((is_safe > 0) | is_exact) & ~xp.isnan(losses), losses, xp.inf))
+    frame, row = xp.divmod(best, len(degrees))
+    scale = xp.exp(log_variances[frame, row] / 2)
+    return frame, scale, degrees[row], peaks[frame, row], logdensities[frame, row]
+
+
+def _tables(size: int) -> np.ndarray:
+    """For each of the degrees: itself, its log constant, its scale's offset, and if it is safe."""
+
+    def digamma(x: float) -> float:
+        return (math.lgamma(1.0001 * x) - math.lgamma(0.9999 * x)) / (2e-4 * x)
+
+    def row(v: float) -> tuple[float, ...]:
+        log_gammas = math.lgamma((v + size) / 2) - math.lgamma(v / 2)
+        is_safe = size > 256 if v == _DEGREES[-1] else v <= 4 * size + 16
+        offset = digamma(v / 2) - digamma(size / 2) - math.log(v)
+        return v, log_gammas - size / 2 * math.log(v * math.pi), offset, is_safe
+
+    return np.array(list(map(row, _DEGREES))).T

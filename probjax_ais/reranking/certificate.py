@@ -6,8 +6,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import product
 from probjax_ais.core.status import Status, first_failure, or_else
-from probjax_ais.population import moments, weights
+from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
 from probjax_ais.reranking.runs import Runs
 
@@ -124,7 +125,7 @@ def _margins(
     counts = jax.vmap(lambda row: jnp.zeros(num_runs).at[row].add(1), out_axes=1)(picks)
     shares = jax.nn.softmax(log_weights, axis=1)
     leads = shares[best] - shares
-    totals, sums, squares = (moments.product(x, counts) for x in (shares, leads, leads**2))
+    totals, sums, squares = (product(x, counts) for x in (shares, leads, leads**2))
     by_percentile = jnp.log(totals / totals[best])
     spreads = jnp.sqrt(jnp.maximum(squares - sums**2 / num_runs, 0))
     studentised = (

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.control import select
+from probjax_ais._jax.vmap_axis import anywhere_in_batch
 from probjax_ais.annealing.survey import Ruler, anneal
-from probjax_ais.core.lanes import in_any_lane
 from probjax_ais.core.packing import Code
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure, or_else, unless_zero
 from probjax_ais.moves.density import nan_as_zero, scalar
 from probjax_ais.moves.ensemble import PopulationMove
@@ -82,7 +83,7 @@ class Contest:
         size, steps = len(is_empty), jnp.int32(min(_FIRST_STEPS, self.max_steps))
         nothing = Runs(jnp.zeros((size, self.num_runs)), jnp.zeros(size, jnp.int32), steps)
         first = jnp.int32(0), jnp.int32(2), steps, Ruler.first(self.max_steps), nothing
-        return jax.lax.while_loop(lambda carry: in_any_lane(carry[1] > 0), turn, first)[-1]
+        return jax.lax.while_loop(lambda carry: anywhere_in_batch(carry[1] > 0), turn, first)[-1]
 
     def _next_length(
         self, num_steps: jax.Array, log_weights: jax.Array, counts: jax.Array

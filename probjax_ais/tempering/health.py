@@ -3,9 +3,11 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.moves.batch import Evaluation
@@ -30,7 +32,7 @@ _MIN_IDLE_PROPOSALS = 256
 
 def num_chains(state: SamplerState, mutation: Mutation) -> jax.Array:
     """Return how many live chains the step that made `state` ran."""
-    return jnp.sum(weights.is_live(state.log_weights), dtype=float) / mutation.chain_length
+    return xp.sum(weights.is_live(state.log_weights), dtype=float) / mutation.chain_length
 
 
 def count_idle_steps(
@@ -43,7 +45,7 @@ def count_idle_steps(
     )
     if is_idle is None:
         return state
-    steps = jnp.where(is_idle, state.ledger.idle_steps + 1, 0)
+    steps = xp.where(is_idle, state.ledger.idle_steps + 1, 0)
     return state._replace(ledger=state.ledger._replace(idle_steps=steps))
 
 
@@ -58,8 +60,8 @@ def check_moves(
     is_in_range = mutation.move.is_in_range(state.particles) if mutation.num_moves else True
     failure = first_failure(
         {
-            Status.UNKNOWN_CATEGORY: ~jnp.all(is_in_range),
-            Status.INVALID_GRADIENT: ~jnp.any(has_gradient),
+            Status.UNKNOWN_CATEGORY: ~xp.all(is_in_range),
+            Status.INVALID_GRADIENT: ~xp.any(has_gradient),
             Status.STUCK: is_stuck(state, mutation, _IDLE_STEPS_TO_STOP),
             Status.SUPPORT_GREW: _has_grown_support(state, before, evaluation),
         }
@@ -74,8 +76,8 @@ def _is_idle(resampled: jax.Array, starts: PyTree, ends: PyTree, rate: jax.Array
     layout = Layout.of(starts)
     before = layout.to_columns(take(starts, probes))
     after = layout.to_columns(take(ends, (probes + 1) * (count(ends) // num_chains) - 1))
-    jumps, gaps = after - before, before - jnp.roll(before, len(probes) // 2, axis=1)
-    is_short = jnp.all(jnp.sum(jumps**2 - _TIMID_REACH * gaps**2 / 2, axis=1) <= 0)
+    jumps, gaps = after - before, before - xp.roll(before, len(probes) // 2, axis=1)
+    is_short = xp.all(xp.sum(jumps**2 - _TIMID_REACH * gaps**2 / 2, axis=1) <= 0)
     # Short steps cost AIS only variance, but they leave resampled copies together.
     is_timid = resampled & (rate > _TIMID_ACCEPTANCE) & is_short
     return (rate < _IDLE_ACCEPTANCE) | is_timid
@@ -90,18 +92,12 @@ def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Arr
 
 def has_lost_precision(state: SamplerState, target: Target, evaluation: Evaluation) -> jax.Array:
     """Whether rounding changes a typical particle's log density by about a nat."""
-    # A model may compute in float32 even in float64 mode.
-    outputs = jax.eval_shape(
-        lambda x: [jnp.asarray(output) * 1.0 for output in target.outputs(x)], state.ledger.offender
-    )
     terms = map(scale, target.coefficients, evaluation.values)
-    errors = [
-        jnp.finfo(output.dtype).eps * jnp.abs(term)
-        for output, term in zip(outputs, terms, strict=True)
-    ]
-    worst = functools.reduce(jnp.maximum, errors)
-    typical = jnp.sum(worst * jnp.exp(state.log_weights), where=weights.is_live(state.log_weights))
-    return jnp.isfinite(typical) & (typical >= 1)
+    epsilons = target.epsilons(state.ledger.offender)
+    errors = [epsilon * xp.abs(term) for epsilon, term in zip(epsilons, terms, strict=True)]
+    worst = functools.reduce(xp.maximum, errors)
+    typical = xp.sum(worst * xp.exp(state.log_weights), where=weights.is_live(state.log_weights))
+    return xp.isfinite(typical) & (typical >= 1)
 
 
 def _has_grown_support(state: SamplerState, before: Target, evaluation: Evaluation) -> jax.Array:
@@ -110,6 +106,6 @@ def _has_grown_support(state: SamplerState, before: Target, evaluation: Evaluati
     It shows only where the terms at hand serve that temperature too.
     """
     if not before.has_fixed_terms:
-        return jnp.array(False)
-    was_outside = jnp.isneginf(before.combine(evaluation.values))
+        return xp.array(False)
+    was_outside = xp.isneginf(before.combine(evaluation.values))
     return ~weights.is_negligible(was_outside, state.log_weights)

@@ -8,6 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core import placement, recording
 from probjax_ais.core.checks import check_key, check_values
 from probjax_ais.core.compilation import compiled
@@ -108,11 +111,11 @@ class Sampler(TemperingStep):
         """Evaluate this model at the particles, and clear failures that steps can mend."""
         if not isinstance(state, SamplerState):
             raise TypeError(f"state must come from kernel.init, but got a {type(state).__name__}.")
-        cleared = first_failure({Status.ZERO_WEIGHTS: jnp.isneginf(state.log_evidence)})
+        cleared = first_failure({Status.ZERO_WEIGHTS: xp.isneginf(state.log_evidence)})
         done = self.is_done(state)
         return state._replace(
-            status=cleared if done is None else jnp.where(done, state.status, cleared),
-            ledger=state.ledger._replace(idle_steps=jnp.int32(0)),
+            status=cleared if done is None else xp.where(done, state.status, cleared),
+            ledger=state.ledger._replace(idle_steps=xp.int32(0)),
             cache=self._new_cache(state),
         )
 

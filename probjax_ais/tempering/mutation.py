@@ -1,7 +1,6 @@
 """Moving a population at one temperature."""
 
-import jax.numpy as jnp
-
+from probjax_ais._jax.arrays import xp
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.ensemble import PopulationMove, Starts, Task
@@ -46,8 +45,8 @@ class Mutation:
         if not target.has_fixed_terms:
             starts = starts._replace(evaluation=None)
         if self.num_moves == 0:
-            no_rate = jnp.full(len(starts.live), jnp.nan, float)
-            none = jnp.zeros(len(starts.live), jnp.int32)
+            no_rate = xp.full(len(starts.live), xp.nan, float)
+            none = xp.zeros(len(starts.live), xp.int32)
             return Moved(starts.particles, starts.evaluation, (no_rate, None), starts.live, none)
 
         def run(params: PyTree, starts: Starts) -> Moved:

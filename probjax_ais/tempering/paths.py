@@ -46,6 +46,11 @@ class Target(Density):
     def outputs(self, position: PyTree) -> tuple[ArrayLike, ...]:
         """Return what the user's function behind each term returns, in its own dtype."""
 
+    def epsilons(self, position: PyTree) -> tuple[float, ...]:
+        """Return the precision of each term. A model may use float32 even in float64 mode."""
+        types = jax.eval_shape(lambda x: [jnp.asarray(y) * 1.0 for y in self.outputs(x)], position)
+        return tuple(float(jnp.finfo(output.dtype).eps) for output in types)
+
     @abc.abstractmethod
     def increments(self, leg: Leg, rows: Rows, known: Evaluation) -> Increments:
         """Prepare to reweight along `leg`, from this temperature, where terms are `known`."""

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais._jax.control import select
 from probjax_ais.core.packing import Code
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.moves.batch import Batch, Evaluation, Rows, Term
 from probjax_ais.moves.density import LogDensity, as_floats, scalar, scale
 from probjax_ais.population.particles import take

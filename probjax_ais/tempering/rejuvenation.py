@@ -1,8 +1,11 @@
 """Resampling and moving a population that has just been reweighted."""
 
 import jax
-import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import (
+    as_float,
+    xp,
+)
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.moves.composed import ComposedInfo
@@ -36,18 +39,18 @@ def rejuvenate(
     size = len(state.log_weights)
     selected = selection.apply(key, state.log_weights, ess, mutation.num_chains(size))
     particles, evaluation = state.particles, cache.evaluation
-    ancestors = jnp.arange(size, dtype=jnp.int32)
+    ancestors = xp.arange(size, dtype=xp.int32)
     if selected.parents is not None:
         particles = take(particles, selected.parents)
         evaluation = take(evaluation, selected.parents, axis=-1)
-        ancestors = jnp.repeat(selected.parents, mutation.chain_length)
+        ancestors = xp.repeat(selected.parents, mutation.chain_length)
 
     # Noise hashes the key, so its draws are unrelated to those of the resampling.
     seeds = Noise.of(key, len(selected.live)).seeds
     moved = mutation.apply(target, params, Starts(particles, evaluation, selected.live, seeds))
     evaluation = moved.evaluation or mutation.evaluate(target, moved.particles)
-    report = weights.average(moved.report, selected.live.astype(float))
-    num_moves = (moved.num_moves[0] + moved.num_moves[-1]) / jnp.array(2, float)  # Of the halves.
+    report = weights.average(moved.report, as_float(selected.live))
+    num_moves = (moved.num_moves[0] + moved.num_moves[-1]) / 2  # Of the halves.
     info = SamplerInfo(ess, selected.resampled, ancestors, num_moves, *report)
     new = state._replace(
         particles=moved.particles,
@@ -60,7 +63,7 @@ def rejuvenate(
             new, target.combine(evaluation.values), take(state.particles, ancestors)
         )
     if isinstance(info.move, MoveInfo | ComposedInfo):
-        num_nan = jnp.round(info.move.nan_rate * health.num_chains(new, mutation) * num_moves)
+        num_nan = xp.round(info.move.nan_rate * health.num_chains(new, mutation) * num_moves)
         new = new._replace(num_nan_proposals=new.num_nan_proposals + num_nan)
     new = health.count_idle_steps(new, particles, info, mutation)
     return health.check_moves(new, before, evaluation, moved.has_gradient, mutation), info
@@ -68,9 +71,9 @@ def rejuvenate(
 
 def _undo_invalid(state: SamplerState, logdensities: jax.Array, starts: PyTree) -> SamplerState:
     """Fail if a user's move left the target's support, and put those particles back."""
-    invalid = weights.is_live(state.log_weights) & ~jnp.isfinite(logdensities)
+    invalid = weights.is_live(state.log_weights) & ~xp.isfinite(logdensities)
     return state._replace(
         particles=where(invalid, starts, state.particles),
-        status=first_failure({Status.INVALID_MOVE: jnp.any(invalid)}),
-        ledger=state.ledger._replace(offender=take(state.particles, jnp.argmax(invalid))),
+        status=first_failure({Status.INVALID_MOVE: xp.any(invalid)}),
+        ledger=state.ledger._replace(offender=take(state.particles, xp.argmax(invalid))),
     )

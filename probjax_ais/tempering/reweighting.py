@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.population import weights
 from probjax_ais.population.reweighting import multiply
@@ -34,13 +36,13 @@ def reweight(
     reject_nan: bool,
 ) -> Reweighted:
     """Reweight particles whose `logdensities` gain `increments`; both have shape (n,)."""
-    outside = weights.is_live(state.log_weights) & jnp.isinf(logdensities)
-    increments = jnp.where(jnp.isnan(logdensities), jnp.nan, increments)
-    increments = jnp.where(outside, -jnp.inf, increments)
+    outside = weights.is_live(state.log_weights) & xp.isinf(logdensities)
+    increments = xp.where(xp.isnan(logdensities), xp.nan, increments)
+    increments = xp.where(outside, -xp.inf, increments)
     product = multiply(state.log_weights, increments, state.nan_share, reject_nan)
     status = first_failure(
         {
-            Status.INVALID_TEMPERATURE: ~jnp.all(jnp.isfinite(temperature)),
+            Status.INVALID_TEMPERATURE: ~xp.all(xp.isfinite(temperature)),
             Status.INVALID_DENSITY: product.is_invalid,
             # Rounding puts a few honest draws on the edge of an open support.
             Status.OUTSIDE_SUPPORT: ~weights.is_negligible(outside, state.log_weights),
@@ -49,4 +51,4 @@ def reweight(
         }
     )
     new = product.onto(state)._replace(temperature=temperature, status=status)
-    return Reweighted(new, product.ess, blame=jnp.where(outside, 1, 2 * product.offends))
+    return Reweighted(new, product.ess, blame=xp.where(outside, 1, 2 * product.offends))

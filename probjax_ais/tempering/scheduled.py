@@ -4,8 +4,10 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.population import weights
 from probjax_ais.tempering.kernel import Sampler
@@ -36,7 +38,7 @@ class Scheduled:
         temperature, params = self.at(index + 1)
         new, info = self.sampler.step(key, old, params, temperature)
         # Idle moves cost independent runs only variance, which their weights show.
-        new = new._replace(ledger=new.ledger._replace(idle_steps=jnp.int32(0)))
+        new = new._replace(ledger=new.ledger._replace(idle_steps=xp.int32(0)))
         return (index + 1, new), StepInfo(divergence(old, new), info.acceptance_rate)
 
     def status(self, state: PyTree) -> jax.Array:
@@ -53,13 +55,13 @@ def divergence(old: SamplerState, new: SamplerState) -> jax.Array:
     is NaN unless two survive.
     """
     live = weights.is_live(new.log_weights)
-    gains = jnp.where(live, new.log_weights - old.log_weights, -jnp.inf)
-    excess = jnp.expm1(gains - weights.peak(gains))  # Centred, since the gains may all be near 1.
-    relative_variance = jnp.var(excess, where=live) / (1 + jnp.mean(excess, where=live)) ** 2
-    return jnp.where(jnp.sum(live) > 1, jnp.log1p(relative_variance), jnp.nan)
+    gains = xp.where(live, new.log_weights - old.log_weights, -xp.inf)
+    excess = xp.expm1(gains - weights.peak(gains))  # Centred, since the gains may all be near 1.
+    relative_variance = xp.var(excess, where=live) / (1 + xp.mean(excess, where=live)) ** 2
+    return xp.where(xp.sum(live) > 1, xp.log1p(relative_variance), xp.nan)
 
 
 def between(start: jax.Array, end: jax.Array, share: jax.Array) -> jax.Array:
     """Return the temperature `share` of the way from `start` to `end`; in logs, unless from 0."""
-    share = jnp.clip(share, 0, 1)
-    return jnp.where(start > 0, start * (end / start) ** share, end * share)
+    share = xp.clip(share, 0, 1)
+    return xp.where(start > 0, start * xp.power(end / start, share), end * share)

@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.population import weights
 from probjax_ais.tempering.leg import Leg
 from probjax_ais.tempering.paths import Increments
@@ -36,50 +39,50 @@ def largest_fraction(
     increments g, which is the plain ESS when the weights start equal. Its negative log, the
     loss, is close to a power of the fraction, so secant steps on logs need few trials.
     """
-    shares = jnp.exp(log_weights)
+    shares = xp.exp(log_weights)
 
     def usable(fraction: jax.Array) -> jax.Array:
         gains = increments(fraction)  # The caller reports NaN and +inf.
-        return jnp.where((shares > 0) & (gains < jnp.inf), gains, -jnp.inf)
+        return xp.where((shares > 0) & (gains < xp.inf), gains, -xp.inf)
 
     smallest = leg.smallest_fraction()
-    floor = jnp.log(smallest)
+    floor = xp.log(smallest)
     # Particles of zero likelihood are lost in a step of any size. If that alone misses the
     # target, the target applies to the survivors.
-    total = jnp.sum(shares)
-    surviving = jnp.sum(shares, where=weights.is_live(usable(smallest)))
-    unavoidable = -jnp.log(surviving / total)
-    allowed = -jnp.log(jnp.asarray(target_ess, shares.dtype))
-    allowed = jnp.where(
+    total = xp.sum(shares)
+    surviving = xp.sum(shares, where=weights.is_live(usable(smallest)))
+    unavoidable = -xp.log(surviving / total)
+    allowed = -xp.log(xp.asarray(target_ess, shares.dtype))
+    allowed = xp.where(
         unavoidable < allowed * (1 - _LOSS_TOLERANCE), allowed - unavoidable, allowed
     )
 
     def error_at(log_fraction: jax.Array) -> jax.Array:
-        gains = weights.relative(usable(jnp.exp(log_fraction)))
-        kept = jnp.sum(shares * gains) ** 2 / (jnp.sum(shares * gains**2) * total)
-        loss = jnp.where(kept > 0, -jnp.log(kept) - unavoidable, jnp.inf)
-        return jnp.log(jnp.maximum(loss, 0) / allowed)
+        gains = weights.relative(usable(xp.exp(log_fraction)))
+        kept = xp.sum(shares * gains) ** 2 / (xp.sum(shares * gains**2) * total)
+        loss = xp.where(kept > 0, -xp.log(kept) - unavoidable, xp.inf)
+        return xp.log(xp.maximum(loss, 0) / allowed)
 
     def is_open(search: _Search) -> jax.Array:
         return ~search.found & (search.high - search.low > _LOG_FRACTION_TOLERANCE)
 
     def narrow(search: _Search) -> _Search:
         trial, error = search.trial, error_at(search.trial)
-        found = (jnp.abs(error) < _LOSS_TOLERANCE) | ((trial == 0) & (error < 0))
+        found = (xp.abs(error) < _LOSS_TOLERANCE) | ((trial == 0) & (error < 0))
         keeps_enough = found | (error < 0)
-        low = jnp.where(keeps_enough, trial, search.low)
-        high = jnp.where(keeps_enough, search.high, trial)
+        low = xp.where(keeps_enough, trial, search.low)
+        high = xp.where(keeps_enough, search.high, trial)
         power = (error - search.last_error) / (trial - search.last_trial)
-        secant = jnp.minimum(trial - error / jnp.where(jnp.isfinite(power), power, 1.5), 0)
+        secant = xp.minimum(trial - error / xp.where(xp.isfinite(power), power, 1.5), 0)
         trusted = (low < secant) & (secant < high) & (search.num_trials < _MAX_SECANT_STEPS)
-        following = jnp.where(trusted, secant, jnp.where(high > 0, 0, (low + high) / 2))
+        following = xp.where(trusted, secant, xp.where(high > 0, 0, (low + high) / 2))
         return _Search(low, high, following, trial, error, search.num_trials + 1, found)
 
     # Temperatures tend to grow geometrically. The end, at 0, is yet to be tried.
     doubling = leg.relative_start()
-    guess = jnp.where(doubling > 0, jnp.minimum(jnp.log(doubling), 0), 0)
-    one, nan = jnp.ones_like(floor), jnp.full_like(floor, jnp.nan)
-    nobody_survives = jnp.isinf(unavoidable)
-    first = _Search(floor, one, guess, nan, nan, jnp.int32(0), nobody_survives)
-    last = jax.lax.while_loop(is_open, narrow, first)
-    return jnp.exp(last.low), ~last.found & (last.low == floor)
+    guess = xp.where(doubling > 0, xp.minimum(xp.log(doubling), 0), 0)
+    one, nan = xp.ones_like(floor), xp.full_like(floor, xp.nan)
+    nobody_survives = xp.isinf(unavoidable)
+    first = _Search(floor, one, guess, nan, nan, xp.int32(0), nobody_survives)
+    last = control.while_loop(is_open, narrow, first)
+    return xp.exp(last.low), ~last.found & (last.low == floor)

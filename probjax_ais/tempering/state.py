@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import (
+    xp,
+)
 from probjax_ais.core import placement
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
@@ -85,21 +88,21 @@ class SamplerState(NamedTuple):
 
 def initial_state(particles: PyTree, temperature: Any) -> SamplerState:
     """Return the state of equally weighted draws from the path at `temperature`."""
-    particles = jax.tree.map(lambda leaf: jnp.asarray(leaf, leaf.dtype), particles)  # Not weak.
-    zero = jnp.zeros((), float)
+    particles = jax.tree.map(lambda leaf: xp.asarray(leaf, leaf.dtype), particles)  # Not weak.
+    zero = xp.zeros((), float)
     return SamplerState(
         particles=particles,
         log_weights=weights.uniform(count(particles)),
-        temperature=jnp.asarray(temperature, float),
+        temperature=xp.asarray(temperature, float),
         log_evidence=zero,
-        status=jnp.int32(Status.OK),
+        status=xp.int32(Status.OK),
         nan_share=zero,
         num_nan_proposals=zero,
         ledger=Ledger(
             zero,
-            jnp.array(False),
-            jnp.int32(0),
-            jnp.zeros(2, float),
+            xp.array(False),
+            xp.int32(0),
+            xp.zeros(2, float),
             take(particles, 0),
             placement.current(),
         ),

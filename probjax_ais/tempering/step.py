@@ -4,12 +4,19 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
-import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import (
+    as_float,
+    is_host,
+    unless_on_host,
+    xp,
+)
+from probjax_ais._jax.control import select
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_in
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, select, static
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status
 from probjax_ais.core.trace import blank
 from probjax_ais.moves.batch import Rows
@@ -43,9 +50,9 @@ class TemperingStep:
         """Whether an adaptive run is at its final temperature; None on a fixed schedule."""
         if self.target_ess is None:
             return None
-        return jnp.all(state.temperature == self._destination(state, None))
+        return xp.all(state.temperature == self._destination(state, None))
 
-    @compiled
+    @unless_on_host(compiled)
     def _advance(
         self, key: jax.Array, state: SamplerState, params: PyTree, temperature: Any
     ) -> Outcome:
@@ -78,7 +85,7 @@ class TemperingStep:
         target, (evaluation, _) = self._locate(state)
         leg = Leg(state.temperature, self._destination(state, temperature))
         gains = target.increments(leg, Rows(state.particles, self.mutation.batch_size), evaluation)
-        fraction, stalled = jnp.ones((), float), jnp.array(False)
+        fraction, stalled = xp.ones((), float), xp.array(False)
         if self.target_ess is not None:
             fraction, stalled = largest_fraction(gains, leg, state.log_weights, self.target_ess)
         logdensities = target.combine(evaluation.values)
@@ -88,7 +95,7 @@ class TemperingStep:
         return reweighted._replace(state=self._count_variance(reweighted.state))
 
     def _count_variance(self, state: SamplerState) -> SamplerState:
-        variances = jnp.full(2, chain_variance.UNKNOWN, float)
+        variances = xp.full(2, chain_variance.UNKNOWN, float)
         if self.mutation.keep_all and len(state.log_weights) > self.mutation.chain_length:
             sums, length = state.ledger.chain_variances, self.mutation.chain_length
             variances = chain_variance.add_step(sums, state.log_weights, length)
@@ -99,13 +106,13 @@ class TemperingStep:
         name = "temperature"
         if temperature is None:
             name, temperature = "final_temperature", self.final_temperature
-        array, shape = jnp.asarray(temperature, state.temperature.dtype), state.temperature.shape
+        array, shape = xp.asarray(temperature, state.temperature.dtype), state.temperature.shape
         if array.shape not in ((), shape):
             raise ValueError(
                 f"{name} has shape {array.shape}, but the state's temperature has shape {shape}. "
-                "For data tempering, start with init(key, particles, jnp.zeros(num_observations))."
+                "For data tempering, start with init(key, particles, xp.zeros(num_observations))."
             )
-        return jnp.broadcast_to(array, shape)
+        return xp.broadcast_to(array, shape)
 
     def _new_cache(self, state: SamplerState) -> Cache:
         anchor = self.path.find_anchor(Rows(state.particles, self.mutation.batch_size))
@@ -122,14 +129,13 @@ class TemperingStep:
 def _halt(old: SamplerState, reweighted: Reweighted, running: jax.Array) -> SamplerState:
     """Keep the last good population. An estimate of Z = 0 is good, though it ends the run."""
     new, _, blame = reweighted
-    offender = select(running, take(old.particles, jnp.argmax(blame)), old.ledger.offender)
+    offender = select(running, take(old.particles, xp.argmax(blame)), old.ledger.offender)
     stopped = old._replace(
-        status=jnp.where(running, new.status, old.status),
+        status=xp.where(running, new.status, old.status),
         ledger=old.ledger._replace(offender=offender),
     )
     is_zero = running & (new.status == Status.ZERO_WEIGHTS)
-    # Leaves that reweighting did not touch need no pass through memory.
-    return jax.tree.map(lambda a, b: a if a is b else jnp.where(is_zero, a, b), new, stopped)
+    return select(is_zero, new, stopped)
 
 
 def _only_if(
@@ -138,18 +144,18 @@ def _only_if(
     otherwise: Callable[[], SamplerState],
 ) -> Outcome:
     """Take the step, or else do no work and say so in the info."""
-    traced = jax.jit(step)  # Traced once, for the shape of the info and for the branch.
-    no_info = blank(traced.eval_shape()[1])
+    traced = unless_on_host(jax.jit)(step)  # Traced once, for the shape of the info and the branch.
+    no_info = None if is_host() else blank(jax.eval_shape(traced)[1])
 
     def idle() -> Outcome:
         state = otherwise()
         return state, SamplerInfo(
             ess=weights.ess(state.log_weights),
-            resampled=jnp.array(False),
-            ancestors=jnp.arange(len(state.log_weights), dtype=jnp.int32),
-            num_moves=jnp.zeros((), float),
-            acceptance_rate=no_info.acceptance_rate,
-            move=no_info.move,
+            resampled=xp.array(False),
+            ancestors=xp.arange(len(state.log_weights), dtype=xp.int32),
+            num_moves=xp.zeros((), float),
+            acceptance_rate=no_info.acceptance_rate if no_info else as_float(xp.nan),
+            move=no_info and no_info.move,
         )
 
-    return jax.lax.cond(condition, traced, idle)
+    return control.cond(condition, traced, idle)
