@@ -10,6 +10,7 @@ from .core.result import Result
 from .core.run import run
 from .core.status import InferenceError, Status
 from .core.store import CheckpointError
+from .densities.unconstrained import Reference
 from .diagnostics.expectation import expectation
 from .diagnostics.population import PopulationDiagnostics, population_diagnostics
 from .diagnostics.replicates import ReplicateSummary, summarize_replicates
@@ -29,14 +30,13 @@ from .gradients.evidence import evidence_gradient
 from .gradients.lower_bound import WeightedDraws, annealed_draws, evidence_lower_bound
 from .gradients.tuning import Tuned, tune_annealing
 from .inference.api import infer
-from .inference.bridge import Origin
 from .inference.comparison import Comparison, compare
 from .inference.many import map_problems
-from .inference.model import Reference
+from .inference.paths import Origin
 from .inference.plan import Plan
 from .inference.priors import Prior, prior
 from .inference.result import Inference
-from .inference.updating import update
+from .inference.update import update
 from .moves.blocks import blocks
 from .moves.crank_nicolson import PcnParams, pcn
 from .moves.custom import custom_move

@@ -9,8 +9,8 @@ from jax.tree_util import Partial
 from scipy import special, stats
 
 import probjax_ais as pa
-from probjax_ais.inference.tally import Moments
 from probjax_ais.population.batching import safe_batch_size
+from probjax_ais.population.weight_moments import WeightMoments
 from tests.helpers import G_LOG_Z, KEY, assert_estimates, normal_prior, normals, observe_two, walk
 
 pytestmark = pytest.mark.extended
@@ -159,7 +159,7 @@ def test_batch_size_follows_the_largest_array():
 def test_support_maps_invert_and_know_their_slope(support, values):
     @jax.jit
     def round_trip(values):
-        free = support.release(values)
+        free = support.unconstrain(values)
         return *support.constrain(free), jax.grad(lambda y: support.constrain(y)[0].sum())(free)
 
     back, log_slopes, slopes = round_trip(np.float32(values))
@@ -169,13 +169,13 @@ def test_support_maps_invert_and_know_their_slope(support, values):
 
 def test_edges_of_a_support_are_inside_and_beyond_them_is_not():
     for support in (pa.support.interval(0, 2), pa.support.log_scaled(0, 2)):
-        free = jax.jit(support.release)(np.float32([0, 2, -1, 3]))
+        free = jax.jit(support.unconstrain)(np.float32([0, 2, -1, 3]))
         assert list(np.isfinite(free)) == [True, True, False, False]
         assert list(jax.jit(support.is_on_edge)(np.float32([0, 2, 1e-9]))) == [True, True, False]
 
 
 def test_count_of_runs_does_not_drift():
-    many = Moments.empty()._replace(num_batches=jnp.int32(10**6), num_runs=jnp.float32(1e8))
+    many = WeightMoments.empty()._replace(num_batches=jnp.int32(10**6), num_runs=jnp.float32(1e8))
     more = jax.lax.fori_loop(0, 1000, lambda _, sums: sums.add(jnp.zeros(100))[0], many)
     assert more.num_runs == 1e8 + 1e5
 

@@ -65,3 +65,12 @@ def stack_map(function: Callable[[Any], Any], count: int) -> Any:
     if not is_host():
         return jax.lax.map(function, indices)
     return jax.tree.map(lambda *rows: np.stack(rows), *map(function, indices))
+
+
+def keeping_dtypes[T](change: Callable[[T], T]) -> Callable[[T], T]:
+    """Undo NumPy's promotions to 64 bits, which JAX would not have made."""
+
+    def narrow(new: Any, old: Any) -> Any:
+        return new if new is old else xp.asarray(new, old.dtype)
+
+    return (lambda old: jax.tree.map(narrow, change(old), old)) if is_host() else change

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from probjax_ais.annealing.checks import check_ais
-from probjax_ais.annealing.survey import Ruler, anneal
+from probjax_ais.annealing.survey import anneal
 from probjax_ais.core.checks import check_count, check_key, check_narrowing
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, keep_order, pack, pack_function
@@ -24,6 +24,7 @@ from probjax_ais.core.status import (
 )
 from probjax_ais.population.particles import count, draw_many
 from probjax_ais.tempering.kernel import Sampler
+from probjax_ais.tempering.schedule import Schedule
 
 _FIRST_STEPS, _MIN_ROUNDS = 16, 3
 
@@ -115,9 +116,9 @@ def _optimize(
     num_rounds = max(_MIN_ROUNDS, (num_steps // _FIRST_STEPS).bit_length() - 1)
     sizes = np.maximum(num_steps >> np.arange(num_rounds, 0, -1), _FIRST_STEPS).astype(np.int32)
 
-    def play(ruler: Ruler, inputs: PyTree) -> tuple[Ruler, PyTree]:
+    def play(schedule: Schedule, inputs: PyTree) -> tuple[Schedule, PyTree]:
         key, size = inputs
-        temperatures = ruler.divide(size)
+        temperatures = schedule.divide(size)
 
         def solve(key: jax.Array, *problem: PyTree) -> tuple[jax.Array, jax.Array]:
             draw_key, run_key = jax.random.split(key)
@@ -130,18 +131,21 @@ def _optimize(
             statuses, divergences = jax.vmap(solve)(
                 jax.random.split(key, count(problems)), problems
             )
-        return ruler.measured(temperatures, divergences), (statuses, jnp.isnan(divergences).all())
+        return schedule.measured(temperatures, divergences), (
+            statuses,
+            jnp.isnan(divergences).all(),
+        )
 
-    first = Ruler.first(max(num_steps, _FIRST_STEPS))
-    ruler, (statuses, was_blind) = jax.lax.scan(
+    first = Schedule.guess(max(num_steps, _FIRST_STEPS))
+    schedule, (statuses, was_blind) = jax.lax.scan(
         play, first, (jax.random.split(key, num_rounds), sizes)
     )
     # A pilot without weight only tells nothing.
     failures = unless_zero(statuses).ravel()
     nothing_seen = first_failure({Status.ZERO_WEIGHTS: was_blind.all()})
     status = or_else(failures[jnp.argmax(failures != Status.OK)], nothing_seen)
-    temperatures = jnp.where(status == Status.OK, ruler.divide(num_steps)[:num_steps], jnp.nan)
-    return OptimizedSchedule(temperatures, ruler.lengths[-1], status)
+    temperatures = jnp.where(status == Status.OK, schedule.divide(num_steps)[:num_steps], jnp.nan)
+    return OptimizedSchedule(temperatures, schedule.lengths[-1], status)
 
 
 def _pilot(kernel: Any, problem: PyTree, key: jax.Array, *args: Any) -> tuple[jax.Array, jax.Array]:

@@ -1,6 +1,7 @@
 """The progress bar."""
 
 import sys
+import threading
 from typing import Any, NamedTuple
 
 import jax
@@ -36,13 +37,22 @@ class Bar:
             self._tqdm.update(round(float(position)) - self._tqdm.n)
 
     def __enter__(self) -> "Bar":
+        _open.tqdm = self._tqdm
         return self
 
     def __exit__(self, *error: object) -> None:
+        _open.tqdm = None
         if self._tqdm is not None:
             self._tqdm.close()
 
 
+def tick(count: int) -> None:
+    """Move this thread's bar, if it has one, from within a stretch of work."""
+    if getattr(_open, "tqdm", None) is not None:
+        _open.tqdm.update(count)
+
+
+_open = threading.local()
 _traced_bars: dict[Style | None, Bar] = {}
 
 

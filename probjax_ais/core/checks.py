@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 
 _MAX_ROUNDING = 1e-3  # As a share of the range of some data.
 
@@ -13,6 +14,13 @@ _MAX_ROUNDING = 1e-3  # As a share of the range of some data.
 def is_traced(tree: Any) -> bool:
     """Whether any value in `tree` is unknown because JAX is tracing it."""
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_tracing() -> bool:
+    """Whether the caller is inside `jit`, `vmap` or another of JAX's transformations."""
+    inside = get_opaque_trace_state()
+    with jax.core.eval_context():
+        return inside != get_opaque_trace_state()
 
 
 def check_key(key: Any) -> jax.Array:

@@ -10,16 +10,22 @@ import functools
 import gc
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple, TypeVar, cast
 
 import jax
+import numpy as np
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
+from probjax_ais._jax.arrays import (
+    is_host,
+    on_host,
+)
+from probjax_ais._jax.fingerprints import Identity
 from probjax_ais._jax.staging import Staged, trace
 from probjax_ais.core import recording
 from probjax_ais.core.packing import UserCode, full_precision
-from probjax_ais.core.pytrees import pytree_dataclass, static
+from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.recording import Call, Recording, Signature
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -77,7 +83,7 @@ class _Cache:
 
 
 class _Snapshot(threading.local):
-    traces: dict[Hashable, Staged] | None = None
+    traces: dict[Hashable, Any] | None = None
 
 
 _cache, _snapshot = _Cache(), _Snapshot()
@@ -105,42 +111,71 @@ def compiled(
 ) -> Function:
     """Compile a module-level function, whose arguments may hold `Code`."""
     fixed = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
+    options = _Options(function, fixed, donate_argnums, keep_unused)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
+        if is_host():
+            with on_host(False):
+                return _fetch(call(*args))
         if jax.config.values["jax_disable_jit"]:
             return function(*args)
         if (outer := recording.current()) is not None:
-            if call not in outer.jits:
-                outer.jits[call] = jax.jit(functools.partial(function), static_argnums=fixed)
-            return outer.jits[call](*args)
-        marked = tuple(_Static(x) if index in fixed else x for index, x in enumerate(args))
-        slotted, codes = recording.with_slots(marked)
-        signature, numbers = Signature.of(slotted)
-        key = call, signature, _context.eval_shape()
-        with one_snapshot():
-            stage = functools.partial(_stage, tuple(codes))
-            program = next((x for x in _cache.candidates(key) if _serves(x, stage)), None)
-            if program is None:
-                donated = _numbers_of(slotted, donate_argnums)
-                program = _record(function, signature, stage, donated, keep_unused)
-            _cache.note_use(key, program)
-            data = [stage(user_call).data for user_call, _ in program.calls]
-        result = program.function(*numbers, *(data[i][j] for i, j in program.sources))
-        return recording.without_slots(result, codes) if codes else result
+            if options not in outer.jits:
+                outer.jits[options] = jax.jit(functools.partial(function), static_argnums=fixed)
+            return outer.jits[options](*args)
+        run, inputs, codes = _prepare(options, args)
+        return recording.without_slots(run(*inputs), codes) if codes else run(*inputs)
 
     return cast(Function, call)
 
 
-@pytree_dataclass
-class _Static:
-    value: Hashable = static()
+def call_often(function: Callable[..., Any], first: PyTree, *arrays: PyTree) -> Any:
+    """Call `compiled(function)` from the host, sooner if `first` has been seen in this snapshot."""
+    leaves, structure = jax.tree.flatten(arrays)
+    key = function, Identity(first), structure, *((x.shape, x.dtype) for x in leaves)
+    assert _snapshot.traces is not None
+    if key not in _snapshot.traces:
+        with on_host(False):
+            run, inputs, _ = _prepare(_Options(function), (first, *arrays))
+        inputs, start = jax.device_put(inputs), len(Signature.of(recording.with_slots(first)[0])[1])
+        _snapshot.traces[key] = run, inputs[:start], inputs[start + len(leaves) :]
+    run, before, after = _snapshot.traces[key]
+    return _fetch(run(*before, *leaves, *after))
+
+
+class _Options(NamedTuple):
+    function: Callable[..., Any]
+    static_argnums: tuple[int, ...] = ()
+    donate_argnums: int | None = None
+    keep_unused: bool = False
+
+
+def _prepare(
+    options: _Options, args: tuple[Any, ...]
+) -> tuple[Callable[..., Any], list[Any], list[UserCode]]:
+    """Return the program for these arguments, its inputs, and the user's objects among them."""
+    marked = tuple(Static(x) if i in options.static_argnums else x for i, x in enumerate(args))
+    slotted, codes = recording.with_slots(marked)
+    signature, numbers = Signature.of(slotted)
+    key = options, signature, _context.eval_shape()
+    with one_snapshot():
+        stage = functools.partial(_stage, tuple(codes))
+        program = next((x for x in _cache.candidates(key) if _serves(x, stage)), None)
+        program = program or _record(options, signature, stage)
+        _cache.note_use(key, program)
+        data = [stage(call).data for call, _ in program.calls]
+    return program.function, [*numbers, *(data[i][j] for i, j in program.sources)], codes
+
+
+def _fetch(tree: PyTree) -> PyTree:
+    return jax.tree.map(np.asarray, tree)
 
 
 @jax.jit
-def _context() -> _Static:
+def _context() -> Static:
     """Traced anew whenever an option changes that bears on tracing, such as `jax_enable_x64`."""
-    return _Static(object())
+    return Static(object())
 
 
 def _stage(codes: tuple[UserCode, ...], call: Call) -> Staged:
@@ -160,27 +195,22 @@ def _serves(program: _Program, stage: Callable[[Call], Staged]) -> bool:
         return False
 
 
-def _numbers_of(args: tuple[Any, ...], index: int | None) -> range:
+def _numbers_of(args: tuple[Any, ...], index: int | None) -> tuple[int, ...]:
     """Return where the numbers of one argument stand among those of all."""
     if index is None:
-        return range(0)
-    return range(*(len(Signature.of(args[:end])[1]) for end in (index, index + 1)))
+        return ()
+    return tuple(range(*(len(Signature.of(args[:end])[1]) for end in (index, index + 1))))
 
 
-def _record(
-    function: Callable[..., Any],
-    signature: Signature,
-    stage: Callable[[Call], Staged],
-    donated: Sequence[int],
-    keep_unused: bool,
-) -> _Program:
+def _record(options: _Options, signature: Signature, stage: Callable[[Call], Staged]) -> _Program:
     record = Recording(stage, jax.default_matmul_precision.value)
 
     def whole(*numbers: Any) -> Any:
-        args = (x.value if isinstance(x, _Static) else x for x in signature.fill(numbers))
+        marked = enumerate(signature.fill(numbers))
+        args = (x.value if index in options.static_argnums else x for index, x in marked)
         # Around the whole trace, since JAX runs a custom derivative after its function.
         with record.begun(), full_precision():
-            return function(*args)
+            return options.function(*args)
 
     traced, outputs = trace(whole, signature.types)
     stand_ins = [x for x in traced.eqns if x.primitive is recording.data_p]
@@ -189,14 +219,14 @@ def _record(
         eqns=[x for x in traced.eqns if x.primitive is not recording.data_p],
     )
     calls: list[Any] = [(call, staged.fingerprint) for call, (staged, _) in record.calls.items()]
+    function = _evaluator(options.function.__name__, program, outputs)
+    if outputs.num_leaves:
+        donated = _numbers_of(signature.fill([0] * len(signature.types)), options.donate_argnums)
+        function = jax.jit(function, donate_argnums=donated, keep_unused=options.keep_unused)
     return _Program(
         calls,
         [x.params["source"] for x in stand_ins],
-        jax.jit(
-            _evaluator(function.__name__, program, outputs),
-            donate_argnums=tuple(donated),
-            keep_unused=keep_unused,
-        ),
+        function,
         _OVERHEAD_IN_EQUATIONS + _count_equations(program, set()),
         any(fingerprint[0].pins_data for _, fingerprint in calls),
     )
@@ -204,6 +234,8 @@ def _record(
 
 def _evaluator(name: str, program: Jaxpr, outputs: Any) -> Callable[..., Any]:
     def evaluate(*inputs: Any) -> Any:
+        if not outputs.num_leaves:  # Tracing has shown all there is to know.
+            return outputs.unflatten(())
         return outputs.unflatten(jax.core.eval_jaxpr(program, program.consts, *inputs))
 
     evaluate.__name__ = evaluate.__qualname__ = name

@@ -13,7 +13,7 @@ import numpy as np
 from probjax_ais._jax.vmap_axis import anywhere_in_batch, mean_over_batch
 from probjax_ais.core.bar import Bar, Style, show_from_device
 from probjax_ais.core.checkpoints import Checkpoints, refuse_trace
-from probjax_ais.core.checks import is_traced
+from probjax_ais.core.checks import is_traced, is_tracing
 from probjax_ais.core.pytrees import PyTree
 
 _SECONDS_PER_STRETCH, _MAX_GROWTH = 0.4, 8
@@ -41,10 +41,10 @@ def pace(
     if store is not None:
         refuse_trace((job, carry))
         carry = store.resume(carry)
-    elif style is None or is_traced((job, carry)):
+    elif is_tracing():
         return _without_host(stretch, carry, style)
     is_collective = store is not None or not all(
-        leaf.is_fully_addressable for leaf in jax.tree.leaves(carry)
+        getattr(leaf, "is_fully_addressable", True) for leaf in jax.tree.leaves(carry)
     )
     allowance, is_open, position = 1.0, True, None
     with Bar(style) as bar:

@@ -20,7 +20,7 @@ from probjax_ais.core.explaining import noting
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 
 _PACKAGE = __name__.partition(".")[0] + "."
-_NUMBERS = (float, int, np.ndarray, np.number, complex, jax.Array)
+_NUMBERS = (float, int, np.ndarray, np.number, np.bool_, complex, jax.Array)
 
 
 class Code:

@@ -78,3 +78,10 @@ def replace_params(params: Any, /, **changes: Any) -> Any:
     if hasattr(params, "_replace"):
         return params._replace(**changes)
     return dataclasses.replace(params, **changes)
+
+
+@pytree_dataclass
+class Static:
+    """A hashable value that passes through a compiled program as part of the program."""
+
+    value: Any = static()

@@ -46,6 +46,7 @@ class Status(enum.IntEnum):
     TOO_MANY_MODES = 19
     OTHER_LIKELIHOOD = 20
     NEW_MODE = 21
+    OTHER_PRIOR = 22
 
     @property
     def message(self) -> str:
@@ -143,6 +144,10 @@ _MESSAGES = {
     Status.OTHER_LIKELIHOOD: (
         "old_loglikelihood does not give the result's log-likelihoods at its draws. Pass the "
         "likelihood, with its data, that the result was last fitted to."
+    ),
+    Status.OTHER_PRIOR: (
+        "logprior is not the prior that the result was fitted with. Pass that one, or call infer "
+        "for a new prior."
     ),
     Status.NEW_MODE: (
         "Under the new likelihood, runs from the prior reach a mode that the old draws lack, so "

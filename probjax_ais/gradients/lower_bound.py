@@ -12,8 +12,8 @@ from probjax_ais.core.checks import check_count, check_key
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.densities.unconstrained import Law, supports_of_leaves
 from probjax_ais.gradients.annealing import Annealing
-from probjax_ais.inference.model import Law, supports_of_leaves
 from probjax_ais.moves.batch import Batch, Columns, Evaluation, Term
 from probjax_ais.moves.density import Density, LogDensity, scalar
 from probjax_ais.moves.hamiltonian import Leapfrog

@@ -11,32 +11,35 @@ from jax.sharding import Mesh
 
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style, is_watched
-from probjax_ais.core.checkpoints import Checkpoints, Directory
+from probjax_ais.core.checkpoints import Directory
 from probjax_ais.core.checks import (
     check_batch_size,
     check_count,
     check_key,
     check_values,
     is_traced,
+    is_tracing,
 )
 from probjax_ais.core.compilation import one_snapshot
 from probjax_ais.core.pacing import pace
 from probjax_ais.core.packing import Packed, pack_function
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.status import has_failed
-from probjax_ais.inference import procedure
+from probjax_ais.densities.unconstrained import Reference
+from probjax_ais.inference import driver
 from probjax_ais.inference.mistakes import with_usage
-from probjax_ais.inference.model import Reference
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.priors import JointDensity
+from probjax_ais.inference.request import Request, examine
 from probjax_ais.inference.result import Inference, raise_failure
-from probjax_ais.inference.setup import NUM_GRADIENT_PROBES, Request
 from probjax_ais.moves.density import LogDensity
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
+from probjax_ais.population.noise import words_of
 from probjax_ais.population.reweighting import rejects_nan
 
-_SECONDS_BEFORE_BAR = 2.0
+_SECONDS_BEFORE_BAR = 1.0
+_CALLER = 5  # How far up the stack the user is, from a function that `infer` calls.
 
 
 @with_usage
@@ -119,28 +122,28 @@ def infer(
         support=Packed.of(support),
         move=None if move is None else as_population_move(move),
         reference=None if reference is None else pack_reference(reference),
-        num_draws=check_count("num_draws", num_draws),
         num_particles=size,
         batch_size=check_batch_size(batch_size),
-        reject_nan=rejects_nan(on_nan),
+        reject_nan=np.bool_(rejects_nan(on_nan)),
     )
-    place, limits = placement.choose(mesh, size), (_as_float(tolerance), _as_float(max_evaluations))
-    brief, journey = procedure.begin(placement.spread(place, key), request, *limits, plan, place)
-    style, store = None, None
-    if progress or (progress is None and is_watched() and not is_traced((brief, journey))):
+    limits = _as_float(tolerance), _as_float(max_evaluations)
+    wishes = driver.Wishes(*limits, plan, Static(check_count("num_draws", num_draws)))
+    place, shapes = placement.choose(mesh, size), examine(request)
+    execute, key = partial(driver.execute, place), placement.spread(place, words_of(key))
+    config, state = execute(driver.begin, key, request, Static(shapes), wishes)
+    style = None
+    if progress or (progress is None and is_watched() and not is_tracing()):
         style = Style("evaluations", None, 0.0 if progress else _SECONDS_BEFORE_BAR)
-    if checkpoint is not None:
-        settings = {"key": key, "tolerance": limits[0], "max_evaluations": limits[1], "plan": plan}
-        probe = partial(procedure.probe, brief)
-        store = Checkpoints(
-            checkpoint, "infer", checkpoint_seconds, {**settings, "model": request}, probe
-        )
-    if not has_failed(brief.setup.prior.status):  # Else the rounds need not even be compiled.
-        journey = pace(procedure.advance, brief, journey, style, store)
-    result = procedure.conclude(brief, journey)
-    if not is_traced(result.status):
-        _report(result, np.inf if plan else tolerance, throw)
-    return result
+    if not has_failed(config.prior.status):  # Else the rounds need not even be compiled.
+        state = pace(partial(execute, driver.advance), config, state, style, None)
+    result = execute(driver.conclude, config, state)
+    if is_tracing():
+        return result
+    if throw:
+        raise_failure(result)
+    _warn(result, np.inf if plan else tolerance)
+    _warn_if_not_logged(result, state, shapes.num_terms)
+    return result if place else jax.device_put(result)
 
 
 def check_budget(
@@ -153,7 +156,7 @@ def check_budget(
     if plan is not None and not isinstance(plan, Plan):
         raise TypeError(f"plan must be the plan of an earlier result, but got {plan!r}.")
     size = plan.num_particles if plan else check_count("num_particles", num_particles, minimum=64)
-    least = 2 * size + NUM_GRADIENT_PROBES
+    least = 2 * size
     check_values(
         "max_evaluations",
         max_evaluations,
@@ -180,20 +183,30 @@ def pack_reference(reference: Any) -> tuple[Any, Any]:
     )
 
 
-def _report(result: Inference, tolerance: float, throw: bool) -> None:
-    if throw:
-        raise_failure(result)
+def _warn(result: Inference, tolerance: float) -> None:
     assert result.plan is not None
     if result.plan.lacks_gradient:
         warnings.warn(
             "The model has no usable gradient (it is NaN, or JAX cannot differentiate it), so "
             "infer moves by pcn, which is slower. Pass move=pcn() to choose that yourself.",
-            stacklevel=4,
+            stacklevel=_CALLER,
         )
     if float(result.log_evidence_stderr) > tolerance:
         warnings.warn(
             f"The standard error of log Z is {result.log_evidence_stderr:.2g}, above "
             f"tolerance={tolerance:g}. The budget ran out, so raise max_evaluations; or, if "
             "log Z is too large for its precision, use float64.",
-            stacklevel=4,
+            stacklevel=_CALLER,
+        )
+
+
+def _warn_if_not_logged(result: Inference, state: driver.State, num_terms: int) -> None:
+    """A likelihood that was not logged has every term within 0 to 1, at all draws of the prior."""
+    last = state.waiting or state.current
+    lowest, highest = float(last.findings.lowest_loglikelihood), result.loglikelihoods.max()
+    if num_terms and 0 <= lowest <= float(highest) <= num_terms:
+        warnings.warn(
+            "loglikelihood was always between 0 and 1 a term, as a likelihood is before its log "
+            "is taken. It must return the logarithm: use logpdf or logpmf.",
+            stacklevel=_CALLER,
         )

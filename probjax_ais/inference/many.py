@@ -20,8 +20,8 @@ from probjax_ais.core.packing import Code, Packed, keep_order, pack_function
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, static
 from probjax_ais.core.status import Status
+from probjax_ais.densities.unconstrained import Reference
 from probjax_ais.inference.api import check_budget, infer, pack_reference
-from probjax_ais.inference.model import Reference
 from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.result import Inference
 from probjax_ais.moves.density import LogDensity

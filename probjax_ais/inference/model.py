@@ -1,6 +1,6 @@
-"""A user's model, seen in coordinates that are free of its declared bounds."""
+"""A prior and a likelihood, evaluated at many particles. On the host, only this is compiled."""
 
-from collections.abc import Callable, Mapping, Sequence
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
@@ -8,159 +8,107 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from probjax_ais.core.packing import Code
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import is_host
+from probjax_ais.core import bar
+from probjax_ais.core.compilation import call_often
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.inference.supports import Support
-from probjax_ais.moves.density import scalar
-from probjax_ais.population.layout import Layout
-from probjax_ais.population.particles import draw_many, is_real
+from probjax_ais.moves.batch import Batch, Columns, Evaluation, Rows
+from probjax_ais.population.batching import largest_array, safe_batch_size
+from probjax_ais.tempering.posterior import PosteriorPath, PowerTarget
+
+# Below this many entries in a batch's largest array, a needless gradient costs less time than
+# compiling a second program without it.
+_CHEAP_ENTRIES = 2**20
 
 
-class Reference(NamedTuple):
-    """A density of your own to anneal from, for `infer(..., reference=...)`.
+class Profile(NamedTuple):
+    """What tracing a model shows.
 
     Attributes:
-        logdensity: Maps one particle to a number. A missing constant is measured.
-        sample: Maps a key to one particle, shaped like the prior's.
+        width: How many particles its compiled program takes.
+        batch_size: How many of those it sees at once; None for all.
+        has_reverse_mode: Whether its gradient is wanted, and JAX can compute it.
+        is_cheap: Whether one program, with the gradient, should serve every purpose.
+        epsilons: The precision of its prior and of its likelihood.
     """
 
-    logdensity: Callable[[PyTree], ArrayLike]
-    sample: Callable[[jax.Array], PyTree]
+    width: int
+    batch_size: int | None
+    has_reverse_mode: bool
+    is_cheap: bool
+    epsilons: tuple[float, ...]
 
+    @classmethod
+    def of(
+        cls,
+        path: PosteriorPath,
+        position: PyTree,
+        width: int,
+        batch_size: int | None,
+        wants_gradient: bool,
+    ) -> "Profile":
+        """Trace the model at a particle like `position`."""
 
-class Skeleton(NamedTuple):
-    """A particle's structure and leaves, for leaving out those of size zero.
+        def logposterior(position: PyTree) -> jax.Array:
+            return path.logposterior(position, position)
 
-    They would fill the program with empty operations, which JAX 0.12 can fail to compile.
-    """
-
-    structure: Any
-    leaves: tuple[jax.ShapeDtypeStruct, ...]
-
-    def strip(self, leaves: Sequence[Any]) -> list[Any]:
-        """Return the entries that belong to leaves with values."""
-        return [x for x, leaf in zip(leaves, self.leaves, strict=True) if leaf.size]
-
-    def restore(self, leaves: Sequence[jax.Array]) -> PyTree:
-        """Return the particle that has these leaves with values."""
-        given = iter(leaves)
-        full = [next(given) if x.size else jnp.zeros(x.shape, x.dtype) for x in self.leaves]
-        return jax.tree.unflatten(self.structure, full)
-
-
-@pytree_dataclass
-class Law:
-    """A density and its sampler in free coordinates.
-
-    With a `skeleton`, a free particle is the list of its leaves that have values. `supports`
-    has an entry for each free leaf.
-    """
-
-    user_logdensity: Code
-    user_sample: Code
-    supports: tuple[Support | None, ...]
-    skeleton: Skeleton | None = static()
-
-    def __call__(self, free: PyTree) -> jax.Array:
-        position, log_volume = self.constrain(free)
-        return scalar("logprior", self.user_logdensity)(position) + log_volume
-
-    def draw(self, key: jax.Array, count: int) -> PyTree:
-        """Return independent draws, NaN where they lie outside a declared support."""
-        return self.release(draw_many(self.user_sample, key, count))
-
-    def strip(self, particles: PyTree) -> PyTree:
-        """Return particles with the structure of free ones."""
-        return (
-            particles if self.skeleton is None else self.skeleton.strip(jax.tree.leaves(particles))
+        entries = largest_array(logposterior, position)
+        return cls(
+            width,
+            batch_size or safe_batch_size(entries, width),
+            wants_gradient and _has_reverse_mode(logposterior, position),
+            entries * width <= _CHEAP_ENTRIES,
+            path.at(jnp.ones(()), position).epsilons(position),
         )
 
-    def release(self, particles: PyTree) -> PyTree:
-        """Return particles in free coordinates."""
-        leaves, structure = jax.tree.flatten(self.strip(particles))
-        pairs = zip(leaves, self.supports, strict=True)
-        return jax.tree.unflatten(structure, [x if s is None else s.release(x) for x, s in pairs])
 
-    def constrain(self, free: PyTree) -> tuple[PyTree, ArrayLike]:
-        """Return one particle in the user's coordinates, and the log Jacobian."""
-        leaves, structure = jax.tree.flatten(free)
-        log_slopes = []
-        for index, support in enumerate(self.supports):
-            if support is not None:
-                leaves[index], log_slope = support.constrain(leaves[index])
-                log_slopes.append(jnp.sum(log_slope))
-        if self.skeleton is None:
-            return jax.tree.unflatten(structure, leaves), sum(log_slopes)
-        return self.skeleton.restore(leaves), sum(log_slopes)
+@pytree_dataclass
+class Model:
+    """The two terms of a posterior."""
 
-    def circles(self, layout: Layout) -> tuple[jax.Array, jax.Array] | None:
-        """Return each coordinate's middle and period (inf for none), if any has a period."""
-        supports = [s if s is not None and s.kind == "periodic" else None for s in self.supports]
-        if not any(supports):
-            return None
+    path: PosteriorPath
+    profile: Profile = static()
 
-        def vector(read: Callable[[Any], ArrayLike], default: float) -> jax.Array:
-            pairs = zip(supports, layout.leaves, strict=True)
-            rows = [jnp.full(x.shape, default if s is None else read(s), float) for s, x in pairs]
-            return jnp.concatenate([row.ravel() for row in rows])
+    def evaluate(self, batch: Batch, anchor: PyTree, has_likelihood: ArrayLike) -> Evaluation:
+        """Return the log prior and the log-likelihood, which is zero unless `has_likelihood`.
 
-        return vector(lambda s: (s.low + s.high) / 2, 0), vector(lambda s: s.high - s.low, np.inf)
+        The likelihood sees `anchor` in place of any particle outside the prior's support.
+        """
+        if not is_host():
+            return _Terms(jnp.ones(()), self.path, anchor, has_likelihood).evaluate(batch)
+        batch = batch.as_columns() if isinstance(batch, Rows) else batch
+        assert isinstance(batch, Columns)
+        width, count = self.profile.width, batch.matrix.shape[1]
+        shares_program = self.profile.is_cheap and self.profile.has_reverse_mode
+        wider = dataclasses.replace(batch, with_gradients=batch.with_gradients or shares_program)
+
+        def evaluate_from(start: int) -> Evaluation:
+            places = slice(None) if count == width else np.arange(start, start + width) % count
+            part = wider.at(batch.matrix[:, places].astype(batch.layout.dtype, copy=False))
+            return call_often(Model.evaluate, self, part, anchor, np.bool_(has_likelihood))
+
+        parts = list(map(evaluate_from, range(0, count, width)))
+        if count != width:
+            parts = [jax.tree.map(lambda *x: np.concatenate(x, -1)[..., :count], *parts)]
+        bar.tick(count if has_likelihood else 0)
+        return parts[0] if batch.with_gradients else Evaluation(parts[0].values)
 
 
 @pytree_dataclass
-class Likelihood:
-    """A user's log-likelihood as a function of free coordinates."""
+class _Terms(PowerTarget):
+    has_likelihood: Any
 
-    function: Code
-    prior: Law
+    def _evaluate_likelihood(self, batch: Batch) -> Evaluation:
+        def nothing() -> Evaluation:
+            return jax.tree.map(jnp.zeros_like, batch.evaluate(self.logprior))
 
-    def __call__(self, free: PyTree) -> ArrayLike:
-        return self.function(self.prior.constrain(free)[0])
-
-
-def wrap(columns: jax.Array, middles: jax.Array, periods: jax.Array) -> jax.Array:
-    """Shift each row by whole periods, to within half of one of its middle."""
-    turns = jnp.round((columns - middles[:, None]) / periods[:, None])
-    return jnp.where(turns == 0, columns, columns - turns * periods[:, None]).astype(columns.dtype)
+        return control.cond(self.has_likelihood, lambda: batch.evaluate(self.terms[1]), nothing)
 
 
-def supports_of_leaves(support: Any, particle: PyTree, where: str = "") -> list[Support | None]:
-    """Spread a declaration over the leaves of a particle. A dict may leave keys out."""
-    if support is None or isinstance(support, Support):
-        leaves = jax.tree.leaves(particle)
-        if support is not None:
-            for leaf in leaves:
-                _check_fits(support, leaf, where)
-        return [support] * len(leaves)
-    children, structure = jax.tree.flatten_with_path(particle, lambda node: node is not particle)
-    if isinstance(support, Mapping) and isinstance(particle, Mapping):
-        if unknown := set(support) - set(particle):
-            raise ValueError(
-                f"support{where} names {sorted(unknown)}, but the particle has {list(particle)}."
-            )
-        parts = [support.get(path[0].key) for path, _ in children]
-    else:
-        parts, found = jax.tree.flatten(support, lambda node: node is not support)
-        expected: Any = structure
-        if expected != found or jax.tree_util.treedef_is_leaf(structure):
-            raise TypeError(
-                f"support{where} must be None, come from probjax_ais.support, or be structured "
-                f"like the particle, but got {support!r}."
-            )
-    return [
-        leaf_support
-        for part, (path, child) in zip(parts, children, strict=True)
-        for leaf_support in supports_of_leaves(part, child, where + jax.tree_util.keystr(path))
-    ]
-
-
-def _check_fits(support: Support, leaf: Any, where: str) -> None:
-    if not is_real(leaf) or leaf.dtype.itemsize < 4:
-        raise TypeError(f"support{where} needs float32 or float64, but they are {leaf.dtype}.")
-    for shape in map(np.shape, (support.low, support.high)):
-        pairs = zip(shape[::-1], leaf.shape[::-1], strict=False)
-        if len(shape) > leaf.ndim or any(ours not in (1, theirs) for ours, theirs in pairs):
-            raise ValueError(
-                f"support{where} has bounds of shape {shape}, which do not broadcast to the "
-                f"parameter's shape, {leaf.shape}."
-            )
+def _has_reverse_mode(function: Any, position: PyTree) -> bool:
+    try:
+        jax.eval_shape(jax.grad(function), position)
+    except (NotImplementedError, TypeError, ValueError):
+        return False
+    return True

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from probjax_ais.core.pytrees import pytree_dataclass, static
-from probjax_ais.inference.measure import Route
+from probjax_ais.inference.route import Route
 
 
 class Round(NamedTuple):

@@ -13,8 +13,8 @@ from jax.tree_util import Partial, keystr
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.packing import Packed, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.densities.supports import Support, interval, periodic
 from probjax_ais.inference.mistakes import flaw_of_draws
-from probjax_ais.inference.supports import Support, interval, periodic
 from probjax_ais.population.particles import draw_many
 
 _METHODS, _NUM_PROBES = ("sample", "log_prob"), 64

@@ -10,10 +10,10 @@ import numpy as np
 
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import InferenceError, Status, blame, has_failed
-from probjax_ais.inference.bridge import Origin
+from probjax_ais.densities.supports import Support
 from probjax_ais.inference.mistakes import flaw_of_draws
+from probjax_ais.inference.paths import Origin
 from probjax_ais.inference.plan import Plan
-from probjax_ais.inference.supports import Support
 from probjax_ais.inference.tables import format_table, with_error
 
 _ORIGINS = {
@@ -30,11 +30,13 @@ class Traits(NamedTuple):
         supports: The declaration for each leaf that has entries.
         lacks_gradient: Whether the gradient is unusable.
         prior_draws: Where the runs start that look for a revived mode.
+        prior_logdensities: The log prior there, by which it is recognised; None in old files.
     """
 
     supports: tuple[Support | None, ...]
     lacks_gradient: jax.Array
     prior_draws: PyTree
+    prior_logdensities: jax.Array | None
 
 
 @pytree_dataclass
@@ -124,8 +126,8 @@ def raise_failure(result: Inference) -> None:
 def _method(plan: Plan | None) -> str:
     if plan is None:
         return ""
-    method = f"AIS in {plan.num_steps} steps" if plan.num_steps else "importance sampling"
-    return f"{plan.num_runs:,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
+    method = f"AIS in {plan.num_steps} steps" if int(plan.num_steps) else "importance sampling"
+    return f"{int(plan.posterior.num_batches) * plan.num_particles:,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
 
 
 def _parameter_table(particles: PyTree, max_rows: int) -> str:

@@ -29,6 +29,14 @@ class Evaluation(NamedTuple):
         """Return the terms of both evaluations."""
         return Evaluation(self.values + other.values, self.gradients + other.gradients)
 
+    def total(self) -> "Evaluation":
+        """Return the sum of the terms as one term."""
+        return Evaluation(*((sum(x[1:], x[0]),) if x else () for x in self))
+
+    def first(self) -> "Evaluation":
+        """Return the first term alone."""
+        return Evaluation(self.values[:1], self.gradients[:1])
+
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
@@ -45,6 +53,11 @@ class Rows:
     ) -> Evaluation:
         """Evaluate one term at every particle, followed by its rows of the populations `given`."""
         return Evaluation((_map(term, (self.particles, *given), self.batch_size, axis=0),))
+
+    def as_columns(self) -> "Columns":
+        """Return real particles as one matrix."""
+        layout = Layout.of(self.particles)
+        return Columns(layout.to_columns(self.particles), layout, False, self.batch_size)
 
     def where(self, keep: jax.Array, substitute: PyTree) -> "Rows":
         """Put `substitute` in place of each particle not marked in `keep`."""

@@ -56,6 +56,11 @@ class ContinuousMove(ChainMove):
     def carries_gradients(self) -> bool:
         return self.needs_gradients
 
+    @property
+    def relies_on_gradient(self) -> bool:
+        """Whether a gradient that is NaN everywhere is a failure."""
+        return self.needs_gradients
+
     def ensemble(self, task: Task, params: PyTree, starts: Starts) -> Ensemble:
         return _ContinuousEnsemble(self, task, params, starts)
 
@@ -98,7 +103,7 @@ class _ContinuousEnsemble:
         return self._landscape.layout.from_columns(chains.columns), evaluation
 
     def has_gradient(self, chains: Points) -> jax.Array:
-        if not self._move.needs_gradients:
+        if not self._move.relies_on_gradient:
             return self._live
         gradients = self._landscape.density.combine(chains.evaluation.gradients)
         return self._live & xp.isfinite(sum_rows(gradients))

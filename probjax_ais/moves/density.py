@@ -9,6 +9,7 @@ import jax
 from jax.typing import ArrayLike
 
 from probjax_ais._jax.arrays import (
+    is_host,
     xp,
 )
 from probjax_ais.core.packing import Code, Packed
@@ -85,6 +86,8 @@ def scale(coefficient: ArrayLike, term: jax.Array) -> jax.Array:
     if isinstance(coefficient, float) and coefficient == 1:
         return term
     coefficient = xp.asarray(coefficient, term.dtype)
+    if is_host() and coefficient.ndim == 0 and coefficient:
+        return coefficient * term
     return coefficient * xp.where(coefficient == 0, 0, term)
 
 

@@ -16,14 +16,16 @@ _CACHED_ENTRIES, _MIN_LANES = 2**20, 32
 _MIN_EXPANSION = 16
 
 
-def safe_batch_size(
-    function: Callable[[PyTree], jax.Array], position: PyTree, num_particles: int
-) -> int | None:
-    """Return a batch size that bounds the memory of `function`; None if all particles fit."""
+def largest_array(function: Callable[[PyTree], jax.Array], position: PyTree) -> int:
+    """Return how many entries the largest array of `function` has for each particle."""
     # Only arrays with this odd length on some axis grow with the batch.
     marker = 10_007
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((marker, *x.shape), x.dtype), position)
-    entries = _largest(jax.make_jaxpr(jax.vmap(function))(batch).jaxpr, marker) // marker
+    return _largest(jax.make_jaxpr(jax.vmap(function))(batch).jaxpr, marker) // marker
+
+
+def safe_batch_size(entries: int, num_particles: int) -> int | None:
+    """Return a batch size that bounds the memory of such arrays; None if all particles fit."""
     if entries * num_particles <= _MAX_ENTRIES:
         return None
     return 2 ** int(math.log2(max(_MAX_ENTRIES // entries, 1)))

@@ -113,7 +113,12 @@ class Noise(NamedTuple):
 
     def keys(self, index: int | jax.Array) -> jax.Array:
         """Return pair of rows number `index` as random keys, shape (n,)."""
-        return jax.random.wrap_key_data(self.skip(2 * index).bits(2).T, impl="threefry2x32")
+        return as_keys(self.skip(2 * index).bits(2))
+
+
+def as_keys(words: jax.Array) -> jax.Array:
+    """Return two rows of bits as random keys for a user's function, shape (n,)."""
+    return jax.random.wrap_key_data(words.T, impl="threefry2x32")
 
 
 def words_of(key: jax.Array) -> jax.Array:

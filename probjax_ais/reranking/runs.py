@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 
 from probjax_ais._jax.control import select
 from probjax_ais._jax.vmap_axis import anywhere_in_batch
-from probjax_ais.annealing.survey import Ruler, anneal
+from probjax_ais.annealing.survey import anneal
 from probjax_ais.core.packing import Code
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure, or_else, unless_zero
@@ -19,6 +19,7 @@ from probjax_ais.population import weights
 from probjax_ais.population.particles import count, draw_many, take
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import ais
+from probjax_ais.tempering.schedule import Schedule
 
 _FIRST_STEPS = 8
 # The final round's length is predicted from a pilot at most this many times too short.
@@ -64,10 +65,10 @@ class Contest:
         params = self._first_params(key) if self.params is None else self.params
 
         def turn(carry: tuple[Any, ...]) -> tuple[Any, ...]:
-            index, num_left, num_steps, ruler, old = carry
+            index, num_left, num_steps, schedule, old = carry
             # Under vmap, an input that has finished must not keep the others waiting.
             num_steps = num_steps * (num_left > 0)
-            temperatures = ruler.divide(num_steps)
+            temperatures = schedule.divide(num_steps)
             new, divergences = self._send(
                 jax.random.fold_in(key, index), params, temperatures, num_steps
             )
@@ -77,12 +78,14 @@ class Contest:
             )
             longer, is_last = self._next_length(num_steps, new.log_weights, counts)
             is_last |= num_left < 2
-            ruler = ruler.measured(temperatures, jnp.where(counts[:, None], divergences, jnp.nan))
-            return index + 1, num_left - is_last, longer, ruler, select(num_left > 0, new, old)
+            schedule = schedule.measured(
+                temperatures, jnp.where(counts[:, None], divergences, jnp.nan)
+            )
+            return index + 1, num_left - is_last, longer, schedule, select(num_left > 0, new, old)
 
         size, steps = len(is_empty), jnp.int32(min(_FIRST_STEPS, self.max_steps))
         nothing = Runs(jnp.zeros((size, self.num_runs)), jnp.zeros(size, jnp.int32), steps)
-        first = jnp.int32(0), jnp.int32(2), steps, Ruler.first(self.max_steps), nothing
+        first = jnp.int32(0), jnp.int32(2), steps, Schedule.guess(self.max_steps), nothing
         return jax.lax.while_loop(lambda carry: anywhere_in_batch(carry[1] > 0), turn, first)[-1]
 
     def _next_length(

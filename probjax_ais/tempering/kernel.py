@@ -73,7 +73,7 @@ class Sampler(TemperingStep):
         """Return the move's adaptor. That of `ais` changes nothing, to keep runs independent."""
         if self.selection.scheme is None:
             return Adaptor()
-        start: Any = np.zeros(())
+        start: Any = np.zeros((), np.float32)
         return self.mutation.move.adaptor(self.path.at(start, None))
 
     def step(

@@ -1,5 +1,8 @@
 """Moving a population at one temperature."""
 
+import dataclasses
+from typing import Any
+
 from probjax_ais._jax.arrays import xp
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.moves.batch import Evaluation
@@ -35,6 +38,11 @@ class Mutation:
                 f"{num_particles}, because every chain supplies that many."
             )
         return num_particles // self.chain_length
+
+    def with_cap(self, max_moves: Any) -> "Mutation":
+        """Return the mutation, which must have `patience`, with another cap on its moves."""
+        assert self.patience is not None
+        return dataclasses.replace(self, patience=self.patience._replace(max_moves=max_moves))
 
     def evaluate(self, target: Target, particles: PyTree) -> Evaluation:
         """Evaluate what is worth carrying from one temperature to the next."""

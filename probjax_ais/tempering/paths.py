@@ -107,11 +107,13 @@ class GeometricPath(Path):
                 f"A geometric_path takes a scalar temperature, but got shape {temperature.shape}."
                 " For data tempering, pass logprior and loglikelihood."
             )
-        return _GeometricTarget(temperature, self)
+        return GeometricTarget(temperature, self)
 
 
 @pytree_dataclass
-class _GeometricTarget(Target):
+class GeometricTarget(Target):
+    """A density on a `GeometricPath`."""
+
     path: GeometricPath
     has_fixed_terms: ClassVar[bool] = True
 

@@ -11,7 +11,7 @@ from probjax_ais._jax.arrays import (
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.population import weights
 from probjax_ais.tempering.kernel import Sampler
-from probjax_ais.tempering.state import SamplerState
+from probjax_ais.tempering.state import SamplerInfo, SamplerState
 
 
 class StepInfo(NamedTuple):
@@ -36,9 +36,7 @@ class Scheduled:
     def step(self, key: jax.Array, state: PyTree, no_params: None) -> tuple[PyTree, StepInfo]:
         index, old = state
         temperature, params = self.at(index + 1)
-        new, info = self.sampler.step(key, old, params, temperature)
-        # Idle moves cost independent runs only variance, which their weights show.
-        new = new._replace(ledger=new.ledger._replace(idle_steps=xp.int32(0)))
+        new, info = independent_step(key, self.sampler, old, params, temperature)
         return (index + 1, new), StepInfo(divergence(old, new), info.acceptance_rate)
 
     def status(self, state: PyTree) -> jax.Array:
@@ -46,6 +44,14 @@ class Scheduled:
 
     def is_done(self, state: PyTree) -> jax.Array:
         return state[0] >= self.num_steps
+
+
+def independent_step(
+    key: jax.Array, sampler: Sampler, state: SamplerState, params: PyTree, temperature: jax.Array
+) -> tuple[SamplerState, SamplerInfo]:
+    """Step runs that are never resampled. Idle moves cost them only variance, which shows."""
+    new, info = sampler.step(key, state, params, temperature)
+    return new._replace(ledger=new.ledger._replace(idle_steps=xp.int32(0))), info
 
 
 def divergence(old: SamplerState, new: SamplerState) -> jax.Array:
@@ -59,9 +65,3 @@ def divergence(old: SamplerState, new: SamplerState) -> jax.Array:
     excess = xp.expm1(gains - weights.peak(gains))  # Centred, since the gains may all be near 1.
     relative_variance = xp.var(excess, where=live) / (1 + xp.mean(excess, where=live)) ** 2
     return xp.where(xp.sum(live) > 1, xp.log1p(relative_variance), xp.nan)
-
-
-def between(start: jax.Array, end: jax.Array, share: jax.Array) -> jax.Array:
-    """Return the temperature `share` of the way from `start` to `end`; in logs, unless from 0."""
-    share = xp.clip(share, 0, 1)
-    return xp.where(start > 0, start * xp.power(end / start, share), end * share)

@@ -81,6 +81,16 @@ class TemperingStep:
         outcome = _only_if(proceeds, resample_and_move, lambda: _halt(state, reweighted, running))
         return refuse_derivatives(outcome)
 
+    def reweight(self, state: SamplerState, temperature: Any) -> SamplerState:
+        """Take a refreshed state to `temperature` by its weights alone."""
+        reweighted, running = self._reweight(state, temperature), state.status == Status.OK
+        proceeds = running & (reweighted.state.status == Status.OK)
+        return select(proceeds, reweighted.state, _halt(state, reweighted, running))
+
+    def target_of(self, state: SamplerState) -> Target:
+        """Return the density that a refreshed state follows."""
+        return self._locate(state)[0]
+
     def _reweight(self, state: SamplerState, temperature: Any) -> Reweighted:
         target, (evaluation, _) = self._locate(state)
         leg = Leg(state.temperature, self._destination(state, temperature))

@@ -5,15 +5,18 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.inference.model import Law, wrap
+from probjax_ais.densities.unconstrained import wrap
+from probjax_ais.inference.model import Model
 from probjax_ais.moves.batch import Batch, Columns, Evaluation, Rows
-from probjax_ais.moves.density import scalar
 from probjax_ais.population.layout import Layout
 from probjax_ais.references.fitted import FittedReference
 from probjax_ais.tempering.paths import Path, Target
-from probjax_ais.tempering.posterior import PosteriorPath, PowerTarget
+from probjax_ais.tempering.posterior import PowerTarget
 
 
 class Origin(enum.IntEnum):
@@ -39,38 +42,58 @@ class Source(NamedTuple):
 
 
 @pytree_dataclass
-class Bridge(Path):
+class ReferencePath(Path):
     """`source(x) + temperature * (logprior(x) + loglikelihood(x) - source(x))`.
 
     Without `has_likelihood` it ends at the prior, and so measures the prior's mass.
     """
 
-    posterior: PosteriorPath
+    model: Model
     source: Source
-    own: Law | None
+    own: Model | None
     circles: tuple[jax.Array, jax.Array] | None
     anchor: PyTree
-    has_likelihood: jax.Array
+    has_likelihood: ArrayLike
 
     def at(self, temperature: jax.Array, anchor: PyTree) -> Target:
-        return _BridgeTarget(temperature, self.posterior, self.anchor, self)
+        return _ReferenceTarget(temperature, self.model.path, self.anchor, self)
+
+    def evaluate(self, batch: Columns) -> Evaluation:
+        """Evaluate the source and the posterior's log ratio to it. The log-likelihood is last."""
+        model = self.model.evaluate(batch, self.anchor, self.has_likelihood)
+        logprior, loglikelihood = model.values
+
+        def from_reference() -> Evaluation:
+            (source,), source_gradients = self.evaluate_source(batch)
+            # A logprior that was never meant for such points may be NaN there.
+            is_inside = xp.isfinite(logprior) & xp.isfinite(source)
+            ratio = xp.where(is_inside, loglikelihood + (logprior - source), -xp.inf)
+            ratio_gradients = (xp.add(*model.gradients) - g for g in source_gradients)
+            return Evaluation((source, ratio), (*source_gradients, *ratio_gradients))
+
+        is_prior = self.source.origin == Origin.PRIOR
+        (source, ratio), gradients = control.cond(is_prior, lambda: model, from_reference)
+        if self.circles is not None:
+            is_past_seam = xp.any(self.onto_turn(batch.matrix) != batch.matrix, axis=0)
+            ratio = xp.where(is_past_seam, -xp.inf, ratio)
+        return Evaluation((source, ratio, loglikelihood), gradients)
 
     def evaluate_source(self, batch: Columns) -> Evaluation:
         """Evaluate the source, which must not be the prior."""
 
         def fitted() -> Evaluation:
             assert self.source.fitted is not None
-            values, gradients = self.source.fitted.evaluate(batch.matrix.astype(float))
-            gradients = gradients.astype(batch.matrix.dtype)
+            values, gradients = self.source.fitted.evaluate(as_float(batch.matrix))
+            gradients = xp.asarray(gradients, batch.matrix.dtype)
             return Evaluation((values,), (gradients,) if batch.with_gradients else ())
 
         def own() -> Evaluation:
             assert self.own is not None
-            return batch.evaluate(scalar("reference.logdensity", self.own))
+            return self.own.evaluate(batch, self.anchor, False).first()
 
         if self.own is None:
             return fitted()
-        return jax.lax.cond(self.source.origin == Origin.OWN, own, fitted)
+        return control.cond(self.source.origin == Origin.OWN, own, fitted)
 
     def onto_turn(self, columns: jax.Array) -> jax.Array:
         """Wrap periodic coordinates into the one turn of their circle that the source uses."""
@@ -78,15 +101,13 @@ class Bridge(Path):
             return columns
         assert self.source.middles is not None
         middles, periods = self.circles
-        middles = jnp.where(self.source.origin == Origin.FITTED, self.source.middles, middles)
+        middles = xp.where(self.source.origin == Origin.FITTED, self.source.middles, middles)
         return wrap(columns, middles, periods)
 
 
 @pytree_dataclass
-class _BridgeTarget(PowerTarget):
-    """Its terms are the source and the log ratio. The log-likelihood rides along, last."""
-
-    bridge: Bridge
+class _ReferenceTarget(PowerTarget):
+    whole: ReferencePath
 
     @property
     def needs_one_matrix(self) -> bool:
@@ -107,36 +128,9 @@ class _BridgeTarget(PowerTarget):
         return logdensity(layout.to_column(position))
 
     def evaluate(self, batch: Batch) -> Evaluation:
-        if isinstance(batch, Rows):
-            layout = Layout.of(batch.particles)
-            batch = Columns(layout.to_columns(batch.particles), layout, False, batch.batch_size)
+        batch = batch.as_columns() if isinstance(batch, Rows) else batch
         assert isinstance(batch, Columns)
-        model = super().evaluate(batch)
-        logprior, loglikelihood = model.values
+        return self.whole.evaluate(batch)
 
-        def from_reference() -> Evaluation:
-            (source,), source_gradients = self.bridge.evaluate_source(batch)
-            # A logprior that was never meant for such points may be NaN there.
-            is_inside = jnp.isfinite(logprior) & jnp.isfinite(source)
-            ratio = jnp.where(is_inside, loglikelihood + (logprior - source), -jnp.inf)
-            ratio_gradients = (sum(model.gradients) - g for g in source_gradients)
-            return Evaluation((source, ratio), (*source_gradients, *ratio_gradients))
-
-        is_prior = self.bridge.source.origin == Origin.PRIOR
-        (source, ratio), gradients = jax.lax.cond(is_prior, lambda: model, from_reference)
-        if self.bridge.circles is not None:
-            is_past_seam = jnp.any(self.bridge.onto_turn(batch.matrix) != batch.matrix, axis=0)
-            ratio = jnp.where(is_past_seam, -jnp.inf, ratio)
-        return Evaluation((source, ratio, loglikelihood), gradients)
-
-    def _evaluate_likelihood(self, batch: Batch) -> Evaluation:
-        def nothing() -> Evaluation:
-            assert isinstance(batch, Columns)
-            gradients = (jnp.zeros_like(batch.matrix),) if batch.with_gradients else ()
-            return Evaluation((jnp.zeros_like(batch.matrix[0], float),), gradients)
-
-        def evaluate() -> Evaluation:
-            values, gradients = batch.evaluate(self.terms[1])
-            return Evaluation(values, tuple(jnp.where(jnp.isfinite(g), g, 0) for g in gradients))
-
-        return jax.lax.cond(self.bridge.has_likelihood, evaluate, nothing)
+    def epsilons(self, position: PyTree) -> tuple[float, ...]:
+        return self.whole.model.profile.epsilons

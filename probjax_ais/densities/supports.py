@@ -34,7 +34,7 @@ class Support:
         low, high = (xp.asarray(end, value.dtype) for end in (self.low, self.high))
         return (low <= value) & (value <= high)
 
-    def release(self, value: jax.Array) -> jax.Array:
+    def unconstrain(self, value: jax.Array) -> jax.Array:
         """Invert `constrain`. A value on an edge goes just inside, and one outside to NaN."""
         inside = self.contains(value)
         if self.kind != "periodic":

@@ -1,0 +1,1 @@
+"""What a move sees: paths, weighted terms and supports."""

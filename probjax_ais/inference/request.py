@@ -1,0 +1,168 @@
+"""From a user's arguments to a `Problem`, with the checks that need only shapes."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from probjax_ais._jax.arrays import xp
+from probjax_ais.core.compilation import compiled
+from probjax_ais.core.explaining import describe, noting
+from probjax_ais.core.packing import Code, pack
+from probjax_ais.core.pytrees import PyTree, Static, pytree_dataclass, static
+from probjax_ais.densities.unconstrained import Law, Likelihood, Skeleton, supports_of_leaves
+from probjax_ais.inference.mistakes import ORDER
+from probjax_ais.inference.model import Model, Profile
+from probjax_ais.inference.problem import Problem
+from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
+from probjax_ais.moves.continuous import ContinuousMove
+from probjax_ais.moves.custom import custom_move
+from probjax_ais.moves.density import scalar
+from probjax_ais.moves.ensemble import PopulationMove
+from probjax_ais.moves.mapped import as_population_move
+from probjax_ais.population import particles as population
+from probjax_ais.population.layout import Layout
+from probjax_ais.population.noise import Noise
+from probjax_ais.tempering.posterior import PosteriorPath
+
+
+@pytree_dataclass
+class Request:
+    """The arguments of `infer` that describe the model and the shape of the work."""
+
+    logprior: Code
+    loglikelihood: Code
+    sample_prior: Code
+    support: Code
+    move: PopulationMove | None
+    reference: tuple[Code, Code] | None
+    reject_nan: bool
+    num_particles: int = static()
+    batch_size: int | None = static()
+
+
+class Shapes(NamedTuple):
+    """What tracing the user's functions shows.
+
+    Attributes:
+        num_terms: In the log-likelihood; 0 if it ignores the particle.
+    """
+
+    particle: Skeleton
+    profile: Profile
+    num_terms: int
+
+
+def examine(request: Request) -> Shapes:
+    """Refuse functions that do not fit together, and return their shapes."""
+    return _examine(request).value
+
+
+def as_problem(request: Request, shapes: Shapes) -> Problem:
+    """Return the problem, with zeros for its anchor."""
+    particle, profile = shapes.particle.shapes(), shapes.profile
+    prior, move = _prior(request, particle), _move(request, particle)
+    if move is None:
+        move = AdaptiveHmc.default(population.num_coordinates(particle), profile.has_reverse_mode)
+    own = None
+    if request.reference is not None:
+        law = Law(*request.reference, prior.supports, prior.skeleton)
+        own = Model(PosteriorPath(pack(law), pack(_no_data)), profile)
+    anchor = jax.tree.map(lambda x: xp.zeros(x.shape, x.dtype), prior.strip(particle))
+    return Problem(
+        model=Model(_path(request, prior), profile),
+        own=own,
+        move=move,
+        anchor=anchor,
+        has_likelihood=xp.array(True),
+        reject_nan=request.reject_nan,
+        layout=Layout.of_any(population.lift(anchor)),
+        allows_references=_allows_references(request, particle),
+    )
+
+
+@compiled
+def _examine(request: Request) -> Static:
+    particle = _shape_of_draw("sample_prior", request.sample_prior)
+    move = _move(request, particle)
+    if move is None or isinstance(move, ContinuousMove):
+        Layout.of_one(particle)  # Refuses values that are not real.
+    prior = _prior(request, particle)
+    num_terms = _try_densities(request, particle)
+    if request.reference is not None:
+        _check_reference(request, request.reference[1], particle)
+    path, free = _path(request, prior), prior.strip(particle)
+    profile = Profile.of(path, free, request.num_particles, request.batch_size, move is None)
+    leaves, structure = jax.tree.flatten(particle)
+    return Static(Shapes(Skeleton(structure, tuple(leaves)), profile, num_terms))
+
+
+def _move(request: Request, particle: PyTree) -> PopulationMove | None:
+    has_coordinates = population.num_coordinates(particle) > 0
+    return request.move if has_coordinates else as_population_move(custom_move(_stay))
+
+
+def _allows_references(request: Request, particle: PyTree) -> bool:
+    move = _move(request, particle)
+    return population.is_real(particle) and (move is None or move.any_path)
+
+
+def _prior(request: Request, particle: PyTree) -> Law:
+    move, (leaves, structure) = _move(request, particle), jax.tree.flatten(particle)
+    supports, skeleton = tuple(supports_of_leaves(request.support.unpack(), particle)), None
+    if not (move is None or move.is_built_in):
+        supports = (None,) * len(supports)  # A user's move works in the user's coordinates.
+    elif (move is None or isinstance(move, ContinuousMove)) and not all(x.size for x in leaves):
+        skeleton = Skeleton(structure, tuple(leaves))
+        supports = tuple(skeleton.strip(supports))
+    return Law(request.logprior, request.sample_prior, supports, skeleton)
+
+
+def _path(request: Request, prior: Law) -> PosteriorPath:
+    return PosteriorPath(pack(prior), pack(Likelihood(request.loglikelihood, prior)))
+
+
+def _stay(key: jax.Array, position: PyTree, target: Any) -> PyTree:
+    return position
+
+
+def _no_data(position: PyTree) -> float:
+    return 0.0
+
+
+def _shape_of_draw(name: str, sample: Code) -> PyTree:
+    with noting(
+        f"This happened in {name}, which must map a key, and nothing else, to one draw. {ORDER}"
+    ):
+        shapes = jax.eval_shape(lambda: sample(Noise.of(np.zeros(2, np.uint32), 1).keys(0)[0]))
+    if not jax.tree.leaves(shapes):
+        raise TypeError(f"{name}(key) must return one particle, but returned {shapes!r}.")
+    return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
+
+
+def _try_densities(request: Request, particle: PyTree) -> int:
+    """Trace each density by itself, so that an error can say which it came from."""
+    functions = scalar("logprior", request.logprior), request.loglikelihood
+    for name, function in zip(("logprior", "loglikelihood"), functions, strict=True):
+        with noting(
+            f"This happened in {name}. Its only argument is one draw of sample_prior, here "
+            f"{describe(particle)}; to bind data, use Partial(function, data). {ORDER}"
+        ):
+            program = jax.make_jaxpr(partial(function))(particle)
+    used = {id(x) for equation in program.eqns for x in equation.invars}
+    reads_particle = any(id(x) in used for x in program.invars)
+    return sum(aval.size for aval in program.out_avals) if reads_particle else 0
+
+
+def _check_reference(request: Request, sample: Code, particle: PyTree) -> None:
+    if not _allows_references(request, particle):
+        raise ValueError(
+            "reference needs real-valued particles and a move that suits any path. If yours "
+            "uses only target(x), make it with custom_move(..., any_path=True)."
+        )
+    if (drawn := _shape_of_draw("reference.sample", sample)) != particle:
+        raise ValueError(
+            f"reference.sample must return a particle like the prior's, {particle}, but "
+            f"returned {drawn}."
+        )

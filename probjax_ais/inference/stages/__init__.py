@@ -1,0 +1,1 @@
+"""The stages of `infer`, a file for each."""

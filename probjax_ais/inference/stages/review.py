@@ -1,0 +1,79 @@
+"""The end of a round: noting what its runs have shown, and asking the policy for the next."""
+
+import jax
+
+from probjax_ais._jax.arrays import xp
+from probjax_ais._jax.control import when
+from probjax_ais.core.status import Status
+from probjax_ais.inference import policy
+from probjax_ais.inference.paths import Origin
+from probjax_ais.inference.policy import Goal, Order, Outcome, Stage
+from probjax_ais.inference.problem import Problem
+from probjax_ais.inference.state import Estimation
+from probjax_ais.population import moments, weights
+
+# The most places in the pool that independent runs from the prior may take.
+_SHARE_OF_PRIOR_RUNS = 0.25
+
+
+def note_findings(problem: Problem, goal: Goal, state: Estimation) -> Estimation:
+    """Raise the floor under log Z, and bring the coverage check up to date."""
+    source, findings, runs = state.route.source, state.findings, state.runs
+    from_prior = source.origin == Origin.PRIOR
+    # However heavy its tails, an unbiased estimate is 1e4 times too high at most once in 1e4.
+    shortfall = xp.maximum(1 - 5 * runs.weights.stderr - goal.tolerance, 1e-4)
+    # Hurried runs reach only the modes that are easy to enter.
+    count = from_prior & ~(state.is_at(Stage.EXPLORE) & findings.is_hurried)
+    prior_runs = findings.prior_runs.admit(runs.kept, count)
+    if problem.allows_references:
+        is_due = state.needs_coverage & ~state.is_at(Stage.DONE)
+        prior_runs = when(is_due, lambda old: old.compared_with(problem, source), prior_runs)
+    lowest = xp.min(runs.kept.loglikelihoods)
+    findings = findings._replace(
+        prior_runs=prior_runs,
+        log_floor=xp.fmax(findings.log_floor, state.log_evidence(goal) + xp.log(shortfall)),
+        nan_share=xp.where(from_prior, runs.health.nan_share, findings.nan_share),
+        lowest_loglikelihood=xp.minimum(findings.lowest_loglikelihood, lowest),
+    )
+    return state._replace(findings=findings)
+
+
+def pool_prior_runs(key: jax.Array, state: Estimation) -> Estimation:
+    """Add runs from the prior to the pool. Resampling may have cost the pilot a mode of theirs."""
+    ends, findings = state.runs.kept, state.findings
+    assert findings.pool is not None and ends.pool is not None
+    ours, theirs = findings.pool.logdensities, ends.pool.logdensities
+    # So short a schedule gives weights that are mostly noise, and leaves many runs stranded.
+    log_weights = (ends.log_weights - weights.peak(ends.log_weights)) / 4
+    log_weights = xp.where(theirs > xp.max(ours), 1, log_weights)
+    has_arrived = theirs > xp.mean(ours) - 3 * xp.std(ours) - 2
+    log_weights = xp.where(has_arrived & weights.is_live(ends.log_weights), log_weights, -xp.inf)
+    worth = xp.nan_to_num(moments.num_effective(weights.relative(log_weights)))
+    share = xp.minimum(4 * worth / len(ours), _SHARE_OF_PRIOR_RUNS)
+    pool = findings.pool.blend(key, ends.pool, log_weights, share)
+    return state._replace(findings=findings._replace(pool=pool))
+
+
+def order_next_round(problem: Problem, goal: Goal, state: Estimation) -> Estimation:
+    """Set the stage, route and size of the next round."""
+    route, runs = state.route, state.runs
+    outcome = Outcome(
+        order=Order(state.stage, route.source.origin, route.num_steps, state.num_batches),
+        weights=runs.weights,
+        num_live=runs.num_live,
+        spent=state.spent,
+        verdict=state.verdict(goal),
+        has_failed=runs.health.status != Status.OK,
+        is_doubted=state.doubt(goal) != Status.OK,
+        may_repair=state.needs_coverage,
+        has_uncovered=xp.any(state.findings.prior_runs.uncovered(runs)),
+        has_likelihood=problem.has_likelihood,
+        has_own_reference=problem.own is not None,
+        num_particles=problem.num_particles,
+    )
+    order, history = policy.decide(
+        outcome, state.history, goal, lambda steps: route._replace(num_steps=steps).cost(problem)
+    )
+    stage, origin, num_steps, num_batches = map(xp.asarray, order)
+    route = route._replace(source=route.source._replace(origin=origin), num_steps=num_steps)
+    return state._replace(stage=stage, route=route, num_batches=num_batches, history=history)

@@ -1,0 +1,139 @@
+"""What `infer` knows between one stage and the next."""
+
+from typing import NamedTuple
+
+import jax
+
+from probjax_ais._jax.arrays import as_float, xp
+from probjax_ais._jax.control import select
+from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.inference.coverage import PriorRuns
+from probjax_ais.inference.paths import Origin
+from probjax_ais.inference.policy import Goal, History, Stage
+from probjax_ais.inference.problem import Problem
+from probjax_ais.inference.route import Route, Runs
+from probjax_ais.references.pool import Pool
+
+
+class Findings(NamedTuple):
+    """What the rounds have learned of the target, besides a route to it.
+
+    Attributes:
+        pool: Approximate draws of it, if references are allowed.
+        pool_log_evidence: The highest estimate of any pilot.
+        prior_runs: The best ends of runs from the prior.
+        prior_length: Of the last schedule from the prior.
+        is_hurried: Whether the budget cut the last runs from the prior short.
+        log_floor: Some round has shown that log Z is no lower than this.
+        nan_share: Among the last draws of the prior.
+        lowest_loglikelihood: That any round has kept.
+        has_gradient: False if the first pilot found the gradient NaN at most particles.
+    """
+
+    pool: Pool | None
+    pool_log_evidence: jax.Array
+    prior_runs: PriorRuns
+    prior_length: jax.Array
+    is_hurried: jax.Array
+    log_floor: jax.Array
+    nan_share: jax.Array
+    lowest_loglikelihood: jax.Array
+    has_gradient: jax.Array
+
+
+class Estimation(NamedTuple):
+    """The state of the rounds that estimate one integral: the evidence, or a density's mass.
+
+    Attributes:
+        stage: That of the round that is under way, or comes next.
+        route: Likewise.
+        num_batches: Likewise.
+        is_sending: Whether that round has begun to send its batches.
+        runs: Of that round so far if it `is_sending`, and otherwise of the last.
+        spent: The evaluations of all pilots, and of all rounds that are complete.
+        status: Of the last pilot.
+    """
+
+    stage: jax.Array
+    route: Route
+    num_batches: jax.Array
+    is_sending: jax.Array
+    runs: Runs
+    spent: jax.Array
+    status: jax.Array
+    findings: Findings
+    history: History
+
+    @classmethod
+    def first(cls, problem: Problem, route: Route, num_draws: int) -> "Estimation":
+        """Return the state before the first round, which will probe `route`."""
+        zero, infinity = as_float(0), as_float(xp.inf)
+        findings = Findings(
+            pool=problem.blank_pool(problem.pool_size),
+            pool_log_evidence=-infinity,
+            prior_runs=PriorRuns.none(problem),
+            prior_length=infinity,
+            is_hurried=xp.array(False),
+            log_floor=-infinity,
+            nan_share=zero,
+            lowest_loglikelihood=infinity,
+            has_gradient=xp.array(True),
+        )
+        return cls(
+            stage=xp.int32(Stage.PROBE),
+            route=route,
+            num_batches=xp.int32(2),
+            is_sending=xp.array(False),
+            runs=Runs.none(problem, num_draws),
+            spent=zero,
+            status=xp.int32(Status.OK),
+            findings=findings,
+            history=History.first(),
+        )
+
+    @property
+    def needs_coverage(self) -> jax.Array:
+        """Whether the route starts from a reference that was fitted to an exploration."""
+        return (self.route.source.origin == Origin.FITTED) & (self.history.num_explorations > 0)
+
+    def is_at(self, *stages: Stage) -> jax.Array:
+        """Whether the stage is one of these."""
+        return xp.any(self.stage == xp.array(stages))
+
+    def unless(self, status: jax.Array) -> "Estimation":
+        """End with `status`, if that is a failure."""
+        ended = self._replace(stage=xp.int32(Stage.DONE), status=status)
+        return select(status == Status.OK, self, ended)
+
+    def num_evaluations(self, problem: Problem) -> jax.Array:
+        """Return the evaluations so far, those of an unfinished round included."""
+        sent = self.route.cost(problem) * as_float(self.runs.weights.num_batches)
+        return self.spent + xp.where(self.is_sending, sent, 0)
+
+    def log_evidence(self, goal: Goal) -> jax.Array:
+        """Return the last round's estimate of log Z."""
+        return self.runs.weights.log_mean + goal.log_offsets[self.route.source.origin]
+
+    def doubt(self, goal: Goal) -> jax.Array:
+        """Return a status for what other rounds say against the last one's estimate."""
+        highest = self.log_evidence(goal) + 4 * self.runs.weights.stderr
+        is_unexplored = self.findings.prior_runs.cast_doubt(self.runs)
+        return first_failure(
+            {
+                Status.ROUTES_DISAGREE: highest < self.findings.log_floor,
+                Status.UNEXPLORED: self.needs_coverage & is_unexplored,
+            }
+        )
+
+    def verdict(self, goal: Goal) -> jax.Array:
+        """Return the status that the last round's estimate deserves."""
+        weights, health = self.runs.weights, self.runs.health
+        flaw = first_failure(
+            {
+                Status.ZERO_WEIGHTS: (weights.total == 0) & (self.findings.log_floor == -xp.inf),
+                Status.HEAVY_TAILS: ~weights.is_trusted,
+                Status.PRECISION_LOST: health.is_imprecise,
+            }
+        )
+        doubt = xp.where(weights.is_informative, self.doubt(goal), xp.int32(Status.OK))
+        return or_else(or_else(self.status, health.status), or_else(doubt, flaw))
