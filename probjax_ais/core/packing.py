@@ -5,6 +5,7 @@ anything, so they are `UserCode`, which `compiled` traces again in every call.
 """
 
 import contextlib
+import functools
 import inspect
 import reprlib
 from collections import OrderedDict
@@ -57,6 +58,10 @@ class Packed(Code):
         return cls(inputs, others, structure)
 
     def unpack(self) -> Any:
+        return self._value
+
+    @functools.cached_property
+    def _value(self) -> Any:
         others = (x.value if isinstance(x, Identity) else x for x in self.others)
         pairs = zip(self.inputs, others, strict=True)
         return self.structure.unflatten(x if other is None else other for x, other in pairs)

@@ -108,7 +108,7 @@ def execute[T](place: Placement | None, phase: Callable[..., T], *args: Any) -> 
 
 def begin(key: jax.Array, request: Request, shapes: Static, wishes: Wishes) -> tuple[Config, State]:
     """Check the model at draws of its prior, and prepare the first round."""
-    problem, plan = as_problem(request, shapes.value), wishes.plan
+    key, problem, plan = xp.asarray(key), as_problem(request, shapes.value), wishes.plan
     sample_prior = setup.sample_prior if problem.suits_host else _compiled_setup
     prior, own = sample_prior(fork(key, 0), problem), None
     problem = dataclasses.replace(problem, anchor=prior.anchor)

@@ -189,7 +189,7 @@ def _carry(
     move: PopulationMove | None,
     options: Static,
 ) -> Inference:
-    (num_copies, on_nan), result = options.value, jax.tree.map(xp.asarray, result)
+    (num_copies, on_nan), (key, result) = options.value, jax.tree.map(xp.asarray, (key, result))
     count, anchor = len(result.loglikelihoods), population.take(result.particles, 0)
     if move is None:
         is_smooth = old.profile.has_reverse_mode and new.profile.has_reverse_mode
