@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import arviz
 import jax
 import numpy as np
 import xarray
@@ -16,7 +15,7 @@ _AXES = "chain", "draw"
 
 
 def to_arviz(result: Any, model: Any = None, *, log_likelihood: bool = False) -> Any:
-    """Return a result as an `InferenceData` (ArviZ 0.23) or a `DataTree` (ArviZ 1).
+    """Return a result as the `xarray.DataTree` that ArviZ reads.
 
     Each independent run is a chain. Weighted particles are resampled to equal weights, and
     copies stand side by side, so that ArviZ's effective sample size counts them as one.
@@ -67,8 +66,6 @@ def to_arviz(result: Any, model: Any = None, *, log_likelihood: bool = False) ->
     groups["evidence"] = xarray.Dataset(evidence, chains)
     if stages := [xarray.Dataset(_stages(run)) for run in runs if run.stages]:
         groups["stages"] = xarray.concat(stages, "chain", join="outer").assign_coords(chains)
-    if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(**groups)
     return xarray.DataTree.from_dict(groups)
 
 
