@@ -1,5 +1,7 @@
 """`from_numpyro` against NumPyro's own densities and exact answers; and `prior`."""
 
+import contextlib
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,15 +9,15 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from numpyro import handlers, sample
-from numpyro.contrib.control_flow import scan
+from numpyro.contrib.control_flow import cond, scan
 from numpyro.infer.reparam import LocScaleReparam
 from numpyro.infer.util import log_density
 from scipy import special, stats
 from tensorflow_probability.substrates.jax import distributions as tfd
 
 import probjax_ais as pa
-from probjax_ais.core.packing import pack
-from probjax_ais.interop import from_numpyro
+from probjax_ais.inference.numpyro_distributions import is_ordinary
+from probjax_ais.interop import from_numpyro, numpyro_checks
 from tests.helpers import KEY
 
 Y = np.array([0.3, -0.4, 1.2], "f4")
@@ -138,12 +140,8 @@ def grouped(size, groups, y):
     sample("y", dist.Normal(means[groups], 1), obs=y)
 
 
-def test_data_are_inputs_unless_the_model_needs_their_values():
+def test_data_may_be_traced():
     groups, particle = np.array([0, 1, 1]), {"means": jnp.zeros(2)}
-    program = lambda size, y: jax.tree.structure(
-        pack(from_numpyro(grouped, size, groups, y).loglikelihood)
-    )
-    assert program(2, Y) == program(2, Y + 1) and program(None, Y) != program(None, Y + 1)
     for size in (2, None):
         at_zero = lambda y, size=size: from_numpyro(grouped, size, groups, y).loglikelihood(
             particle
@@ -166,12 +164,255 @@ def test_outside_values_that_change_are_never_stale():
         def log_prob(self, x):
             return -self.rate * x**2
 
-    own, density = Own(), jax.jit(lambda packed: packed(1.0))
+    own = Own()
     for scale, settings.shift, own.rate in ((1.0, 0.0, 1.0), (2.0, 0.0, 2.0), (2.0, 1.0, 2.0)):
         for given, shift in ((None, 0), (settings, settings.shift)):
             found = from_numpyro(model, given, 3.0).loglikelihood({"a/x": 0.0})
             np.testing.assert_allclose(found, stats.norm.logpdf(3, shift, scale), 1e-6)
-        assert density(pack(pa.prior(own).logprior)) == -own.rate
+        assert pa.prior(own).logprior(1.0) == -own.rate
+
+
+def test_arguments_reach_the_model_as_they_are():
+    seen, given = [], (np.array([2**40]), 0.1, {"b": 1.0, "a": 2.0})
+
+    def line(t, y, *others):
+        seen.append(others)
+        sample("y", dist.Normal(sample("b", dist.Normal()) * (t - 2459000), 0.02), obs=y)
+
+    days = np.arange(50) / 49
+    model = from_numpyro(line, 2459000 + days, 0.7 * days, *given)
+    slopes = np.linspace(0.6, 0.8, 201)
+    logs = jax.jit(jax.vmap(lambda x: model.logprior(x) + model.loglikelihood(x)))({"b": slopes})
+    assert abs(special.logsumexp(logs, b=0.001) - 144.0854) < 1e-3
+    assert all(a is b for others in seen for a, b in zip(others, given, strict=True))
+
+
+def standardised(x):
+    return (x - x.mean()) / x.std()
+
+
+def in_scan(b, d):
+    return scan(lambda carry, x: (carry, b * x), 0.0, d["x"])[1]
+
+
+# Each gives a mean from a slope and the data, and here is that mean at a slope of 2.
+X = np.array([1.0, 2.0, 4.0])
+WITH_PANDAS = {
+    "as in a direct call": (
+        lambda b, d: b * standardised(d["x"]).to_numpy(),
+        stats.zscore(X, ddof=1),
+    ),
+    "on the right": (lambda b, d: b * standardised(d["x"]), stats.zscore(X, ddof=1)),
+    "on the left": (lambda b, d: standardised(d["x"]) * b, stats.zscore(X, ddof=1)),
+    "in jax.numpy": (lambda b, d: b * jnp.log(d["x"]), np.log(X)),
+    "as an index": (lambda b, d: (b * jnp.arange(3))[d["group"]], [2, 0, 2]),
+    "with a new axis": (lambda b, d: (d["x"][:, None] * b).sum(1), X),
+    "in scan": (in_scan, X),
+    "by attribute": (
+        lambda b, d: b * np.exp(d["x"]).rank().values / d["x"].var(),
+        [3 / 7, 6 / 7, 9 / 7],
+    ),
+    "by label": (lambda b, d: b * d["x"] * d["x"][5], 2 * X),
+    "aligned": (lambda b, d: b * (d["x"].iloc[::-1] + d["x"]).sort_index(), [4, 8, 2]),
+    "dates": (lambda b, d: b * (d["t"] - 2459000), X / 49),
+}
+
+
+@pytest.mark.parametrize("case", WITH_PANDAS)
+def test_pandas_data_keep_their_meaning(case):
+    pandas = pytest.importorskip("pandas")
+    mean, expected = WITH_PANDAS[case]
+
+    def model(data):
+        sample("y", dist.Normal(mean(sample("b", dist.Normal()), data), data["x"]), obs=data["y"])
+
+    columns = {"x": X, "y": Y, "group": [2, 0, 2], "t": 2459000 + X / 49}
+    frame = pandas.DataFrame(columns, index=[7, 5, 6])
+    for data in (frame, dict(frame.items())):
+        found = jax.jit(from_numpyro(model, data).pointwise_loglikelihood)({"b": 2.0})
+        np.testing.assert_allclose(found, stats.norm.logpdf(Y, 2 * np.array(expected), X), 1e-5)
+
+
+def test_a_latent_site_may_index_numpy_data():
+    def model(means):
+        sample("y", dist.Normal(means[sample("k", dist.Bernoulli(0.5))] - 1.0), obs=0.0)
+
+    found = jax.vmap(from_numpyro(model, X).loglikelihood)({"k": jnp.arange(2)})
+    np.testing.assert_allclose(found, stats.norm.logpdf([0, 1]), 1e-6)
+
+
+def waiting(data):
+    sample("y", dist.Exponential(sample("rate", dist.Gamma(2, 1))), obs=data["y"])
+
+
+def test_data_changed_in_place_are_seen_and_checked():
+    data = {"y": np.ones(2)}
+    model = from_numpyro(waiting, data)
+    evaluate = lambda: jax.jit(lambda x: model.loglikelihood(x))({"rate (unconstrained)": 0.0})
+    assert evaluate() == -2
+    data["y"] += 3
+    assert evaluate() == -8
+    assert model.loglikelihoods_by_site({"rate (unconstrained)": 0.0})["y"].sum() == -8
+    for impossible in (np.nan, -1.0):
+        data["y"][0] = impossible
+        with pytest.raises(ValueError, match="'y' hold NaN, or lie outside"):
+            evaluate()
+
+
+@contextlib.contextmanager
+def compilations():
+    seen = []
+
+    def note(event, seconds, **_):
+        seen.extend([event] * event.endswith("backend_compile_duration"))
+
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        yield seen
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+
+
+def anneal(model):
+    kernel = pa.ais(model.logprior, model.loglikelihood, move=pa.random_walk())
+    state = kernel.init(KEY, {"rate (unconstrained)": np.zeros(8, "f4")})
+    return pa.run(KEY, kernel, state, kernel.init_params(state), 1, args=([1.0],)).log_evidence
+
+
+def test_a_sampler_sees_data_changed_in_place():
+    data = {"y": np.ones(2)}
+    model = from_numpyro(waiting, data)
+    np.testing.assert_allclose(anneal(model), -2, 1e-6)
+    data["y"] += 3
+    np.testing.assert_allclose(anneal(model), -8, 1e-6)
+
+
+def test_new_data_compile_nothing():
+    def use(y):
+        model = from_numpyro(waiting, {"y": y})
+        model.loglikelihoods_by_site({"rate (unconstrained)": np.zeros(8, "f4")})
+        return anneal(model)
+
+    use(np.array([1.0, 2.0]))
+    with compilations() as seen:
+        found = use(np.array([3.0, 5.0]))
+    np.testing.assert_allclose(found, -8, 1e-6)
+    assert not seen
+
+
+def test_ordinary_priors_are_checked_in_one_trace_with_no_compilation():
+    calls = []
+
+    def model(y):
+        calls.append(None)
+        with numpyro.plate("rows", 3), handlers.mask(mask=True):
+            sample(
+                "y", dist.Normal(sample("x", dist.Normal()), sample("s", dist.HalfCauchy())), obs=y
+            )
+
+    parts = {"a": dist.Normal(0, 3).expand([4]), "b": dist.Exponential(2.0)}
+    jax.clear_caches()
+    with compilations() as seen:
+        pa.prior(parts)
+        from_numpyro(model, Y)
+    assert len(calls) == 1 and not seen
+
+
+def test_the_most_extreme_ordinary_priors_pass_the_check_that_they_skip(monkeypatch):
+    corners = [
+        dist.HalfCauchy(1e10),
+        dist.Gamma(0.5, 1e10),
+        dist.InverseGamma(0.5, 1e10),
+        dist.LogNormal(20, 5),
+        dist.Uniform(10, 11).expand([32]),
+        dist.Beta(20, 1).expand([32]),
+        dist.Dirichlet(np.full(32, 0.5)),
+    ]
+
+    def model():
+        for index, corner in enumerate(corners):
+            sample(f"x{index}", corner)
+        numpyro.factor("y", 0.0)
+
+    assert all(map(is_ordinary, corners))
+    monkeypatch.setattr(numpyro_checks, "is_ordinary", lambda _: False)
+    from_numpyro(model)
+
+
+def repeated(body, count=3, **options):
+    return scan(lambda carry, _: (carry, body()), 0.0, None, length=count, **options)[1]
+
+
+def branched(body):
+    return cond(True, lambda _: body(), lambda _: body(), None)
+
+
+def scoped(body):
+    return jnp.stack([handlers.scope(repeated, prefix)(body) for prefix in "ab"])
+
+
+NESTINGS = {
+    "cond in scan": lambda body: repeated(lambda: branched(body)),
+    "scan in cond": lambda body: branched(lambda: repeated(body)),
+    "scan in scan": lambda body: repeated(lambda: repeated(body, 2)),
+    "scan in scope": scoped,
+    "scope in scan": lambda body: repeated(lambda: scoped(body), 2),
+    "reversed scan": lambda body: repeated(body, reverse=True),
+    "exposed in a block": lambda body: handlers.block(repeated, expose=["x"])(body),
+}
+
+
+@pytest.mark.filterwarnings("ignore:scan.reverse")
+@pytest.mark.parametrize("nesting", NESTINGS)
+def test_nested_sites_are_independent_and_read_from_the_particle(nesting):
+    def nested():
+        values = NESTINGS[nesting](lambda: sample("x", dist.Exponential(1.0)))
+        numpyro.deterministic("all", values)
+        numpyro.factor("y", -values.sum())
+
+    model = from_numpyro(nested)
+    particles = draws(model, 4000)
+    free = np.hstack([x.reshape(4000, -1) for x in particles.values()])
+    np.testing.assert_allclose(np.corrcoef(free.T), np.eye(free.shape[1]), atol=0.08)
+    both = jax.jit(jax.vmap(lambda x: (model.logprior(x), model.loglikelihood(x))))(particles)
+    expected = stats.gumbel_l.logpdf(free).sum(1), -np.exp(free).sum(1)
+    np.testing.assert_allclose(both, expected, 1e-5)
+    if nesting == "reversed scan":
+        values = model.constrain(particles)
+        np.testing.assert_allclose(values["all"], values["x"][:, ::-1])
+
+
+@pytest.mark.parametrize(("nest", "count"), [(repeated, 3), (branched, 1)])
+def test_validation_survives_control_flow(nest, count):
+    def model():
+        scale = sample("scale", dist.Uniform(0, 4))
+        nest(lambda: sample("y", dist.Pareto(scale, 2.0), obs=jnp.array(2.0)))
+
+    found = jax.vmap(from_numpyro(model).loglikelihood)(
+        {"scale (unconstrained)": special.logit(np.array([0.25, 0.75]))}
+    )
+    np.testing.assert_allclose(found, [count * np.log(0.25), -np.inf], 1e-5)
+
+
+def test_prior_keeps_the_validation_of_inner_distributions():
+    folded = dist.FoldedDistribution(dist.Uniform(0.0, 2.0))  # Nothing comes from -x.
+    density = lambda given, x: pa.prior(given).logprior(x)
+    for found in (jax.jit(lambda x: density(folded, x))(1.0), jax.jit(density)(folded, 1.0)):
+        np.testing.assert_allclose(found, np.log(0.5), 1e-6)
+
+
+def test_a_block_may_hide_what_is_not_random():
+    def model():
+        x = sample("x", dist.Normal())
+        with handlers.block():
+            fixed = handlers.substitute(lambda: sample("a", dist.Normal()), {"a": 2.0})()
+            sample("unseen", dist.Normal(x), obs=9.0)
+            total = repeated(lambda: x).sum()
+        numpyro.param("weights", lambda key: jax.random.normal(key))
+        sample("y", dist.Normal(total + fixed), obs=0.0)
+
+    found = from_numpyro(model).loglikelihood({"x": 1.0})
+    np.testing.assert_allclose(found, stats.norm.logpdf(5), 1e-6)
 
 
 def scaled(y):
@@ -183,6 +424,15 @@ def subsampled(y):
     mean = sample("mean", dist.Normal())
     with numpyro.plate("s", 3, subsample_size=2) as rows:
         sample("y", dist.Normal(mean), obs=jnp.asarray(y)[rows])
+
+
+def hidden(nest=lambda body: body(), **options):
+    def model(y):
+        with handlers.block(**options):
+            shift = nest(lambda: sample("s", dist.Normal()))
+        sample("y", dist.Normal(sample("x", dist.Normal()) + shift), obs=y)
+
+    return model
 
 
 def with_prior(make):
@@ -202,6 +452,16 @@ REFUSED = {
     "'s' is improper: a mask": (with_prior(lambda: dist.Normal().mask(SEEN).to_event(1)), Y),
     "'s' is scaled": (scaled, Y),
     "'s' subsamples": (subsampled, Y),
+    "Plate 's' subsamples": (lambda y: repeated(lambda: subsampled(y)), Y),
+    "'s' subsamples, but": (lambda y: repeated(lambda: branched(lambda: subsampled(y))), Y),
+    "'s' is random": (hidden(), Y),
+    "'s' is random, but": (hidden(repeated), Y),
+    "'s' is random, but handlers": (hidden(repeated, hide=["s"]), Y),
+    "'s' is random, but handlers.block": (lambda y: repeated(lambda: hidden()(y)), Y),
+    "'s' hold NaN, or": (
+        lambda y: repeated(lambda: with_likelihood(dist.Normal)(y)),
+        np.array(np.nan),
+    ),
     "'s' is a Delta": (with_prior(dist.Delta), Y),
     "'s' lives on": (with_prior(lambda: dist.ProjectedNormal(jnp.ones(2))), Y),
     "'s' lies too near an edge": (with_prior(lambda: dist.Gamma(0.001, 0.001)), Y),

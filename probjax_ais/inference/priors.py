@@ -1,20 +1,23 @@
 """`prior`: a log density and a sampler from one description."""
 
 import contextlib
+import dataclasses
 import inspect
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial, keystr
+from jax.tree_util import keystr
 
-from probjax_ais.core.captures import opaque_methods
 from probjax_ais.core.checks import is_traced
-from probjax_ais.core.packing import Packed, pack
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.core.compilation import compiled
+from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.pytrees import PyTree
 from probjax_ais.inference.mistakes import flaw_of_draws
+from probjax_ais.inference.numpyro_distributions import is_ordinary, unwrapped, with_validation
 from probjax_ais.inference.supports import Support, interval, periodic
 from probjax_ais.population.particles import draw_many
 
@@ -64,32 +67,31 @@ def prior(distributions: PyTree) -> Prior:
                 f"distributions{keystr(path)} must have sample and log_prob methods that work on "
                 f"JAX arrays, as numpyro.distributions.Normal(0, 1) does, but got {part!r}."
             )
-    density = JointDensity(
-        tuple(pack(part, opaque_methods(part, *_METHODS)) for _, part in named), structure
-    )
-    if not is_traced(draws := _probe(density)) and (flaw := flaw_of_draws("distributions", draws)):
-        raise ValueError(flaw)
-    return Prior(density, Partial(JointDensity.sample, density))
+    density = JointDensity(tuple(part for _, part in named), structure)
+    _check_draws(density)
+    return Prior(density, density.sample)
 
 
-@pytree_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class JointDensity:
     """The log density of independent distributions, which knows their supports."""
 
-    parts: tuple[Packed, ...]
-    structure: Any = static()
+    parts: tuple[Any, ...]
+    structure: Any
 
     def __call__(self, particle: PyTree) -> jax.Array:
         total = jnp.zeros((), float)
         for part, value in zip(self.parts, self.structure.flatten_up_to(particle), strict=True):
-            distribution = part.unpack()
-            logs = jnp.sum(distribution.log_prob(value))
+            distribution = with_validation(part)
+            with warnings.catch_warnings():  # To a prior, such a value is no mistake.
+                warnings.filterwarnings("ignore", "Out-of-support values")
+                logs = jnp.sum(distribution.log_prob(value))
             total += jnp.where(_contains(distribution, value) & ~jnp.isnan(logs), logs, -jnp.inf)
         return total
 
     def sample(self, key: jax.Array) -> PyTree:
         """Return one particle."""
-        samplers = (part.unpack().sample for part in self.parts)
+        samplers = (part.sample for part in self.parts)
         return self.structure.unflatten(
             sample(seed=key) if "seed" in inspect.signature(sample).parameters else sample(key)
             for sample, key in zip(samplers, jax.random.split(key, len(self.parts)), strict=True)
@@ -98,7 +100,7 @@ class JointDensity:
     @property
     def support(self) -> PyTree:
         """Declarations for `infer`, structured like a particle."""
-        return self.structure.unflatten(_declaration(part.unpack()) for part in self.parts)
+        return self.structure.unflatten(map(_declaration, self.parts))
 
 
 def _is_distribution(node: Any) -> bool:
@@ -127,6 +129,22 @@ def _declaration(distribution: Any) -> Support | None:
     return periodic(*ends) if "Circular" in type(constraint).__name__ else interval(*ends)
 
 
-@jax.jit
-def _probe(density: JointDensity) -> PyTree:
-    return draw_many(density.sample, jax.random.key(0), _NUM_PROBES)
+def _check_draws(density: JointDensity) -> None:
+    """Refuse draws that have no density. It takes a compilation, which most priors are spared."""
+    is_sound = [is_ordinary(part) and not unwrapped(part).event_shape for part in density.parts]
+    if all(is_sound):
+        return
+
+    def sample_others(key: jax.Array) -> PyTree:
+        values = density.structure.flatten_up_to(density.sample(key))
+        pairs = zip(is_sound, values, strict=True)
+        return density.structure.unflatten(None if sound else x for sound, x in pairs)
+
+    draws = _probe(pack_function("sample", sample_others))
+    if not is_traced(draws) and (flaw := flaw_of_draws("distributions", draws)):
+        raise ValueError(flaw)
+
+
+@compiled
+def _probe(sample: Packed) -> PyTree:
+    return draw_many(sample.__call__, jax.random.key(0), _NUM_PROBES)

@@ -3,26 +3,33 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Delta, Unit
+from numpyro.distributions import Delta, Unit, constraints
 
 from probjax_ais.core.checks import is_traced
+from probjax_ais.core.compilation import compiled
+from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.inference.numpyro_distributions import is_ordinary, unwrapped
 from probjax_ais.interop import numpyro_bijections as bijections
+from probjax_ais.interop.numpyro_handler import Site, Sites
 from probjax_ais.interop.numpyro_sites import (
     Program,
-    Site,
-    Sites,
     latent,
     mask,
     observed,
+    on_host,
+    per_entry,
     release,
     terms,
 )
 
-_NUM_DRAWS, _NUM_AT_ONCE = 512, 32
+Flags: TypeAlias = dict[str, jax.Array]
+
+_NUM_AT_ONCE = 32
 # The share of the prior that may lie where floating point cannot resolve this step.
 _MAX_UNRESOLVED, _STEP = 0.01, 0.1
 _IMPROPER = (
@@ -41,9 +48,6 @@ _IMPOSSIBLE = (
 
 def check_structure(sites: Sites) -> None:
     """Refuse what the shapes and kinds of the sites show."""
-    for name, site in sites.items():
-        if site["type"] == "plate" and site["args"][1] not in (None, site["args"][0]):
-            raise ValueError(f"Plate {name!r} subsamples, but the evidence needs all the data.")
     for site in latent(sites):
         _check_latent(site)
     for site in observed(sites):
@@ -83,71 +87,113 @@ def _check_broadcast(site: Site) -> None:
         )
 
 
-def check_draws(program: Program) -> jax.Array | float:
+def check_data(sites: Sites) -> list[str]:
+    """Refuse data that are plainly impossible. Return the sites whose data are not yet known."""
+    flags = {site["name"]: _has_impossible_data(site) for site in observed(sites)}
+    _refuse(_IMPOSSIBLE, {name: x for name, x in flags.items() if not is_traced(x)})
+    return [name for name, x in flags.items() if is_traced(x)]
+
+
+class DrawCheck(NamedTuple):
+    """A test that takes draws of the prior, and the sites that need it."""
+
+    message: str
+    test: Callable[[Program, list[str], jax.Array], Flags]
+    names: list[str]
+    num_draws: int
+    max_share: float = 0.0
+
+
+def needed_draw_checks(sites: Sites) -> list[DrawCheck]:
+    """Return what tracing has left open. Each check costs a compilation; most models need none."""
+    masked = [site["name"] for site in latent(sites) if mask(site) is not True]
+    mapped = (site for site in latent(sites) if bijections.free_name(site) != site["name"])
+    extreme = [site["name"] for site in mapped if not is_ordinary(site["fn"])]
+    checks = (
+        DrawCheck(_IMPOSSIBLE, _is_impossible, check_data(sites), 1),
+        DrawCheck(_IMPROPER, _uses_masked, masked, 8),
+        DrawCheck(_UNRESOLVED, _is_unresolved, extreme, 512, _MAX_UNRESOLVED),
+    )
+    return [check for check in checks if check.names]
+
+
+def check_draws(program: Program, checks: list[DrawCheck]) -> jax.Array | float:
     """Refuse what draws of the prior show, and return 0. Under a trace, return NaN to refuse."""
-    faults = _faults(program)
-    if is_traced(faults):
-        return jnp.where(jnp.any(jnp.array(jax.tree.leaves(faults))), jnp.nan, 0)
-    for message, by_site in zip((_IMPOSSIBLE, _IMPROPER, _UNRESOLVED), faults, strict=True):
-        if names := [name for name, is_faulty in by_site.items() if is_faulty]:
-            raise ValueError(message.format(names[0]))
-    return 0.0
+    fault: Any = 0.0
+    for check in checks:
+        test = pack_function("model", partial(check.test, program, check.names))
+        shares = _shares(test, check.num_draws)
+        flags = {name: on_host(shares[name]) > check.max_share for name in check.names}
+        if is_traced(flags):
+            fault += jnp.where(jnp.any(jnp.array([*flags.values()])), jnp.nan, 0)
+        else:
+            _refuse(check.message, flags)
+    return fault
 
 
-@jax.jit
-def _faults(program: Program) -> list[dict[str, jax.Array]]:
-    def share(test: Callable[[Program, jax.Array], dict[str, jax.Array]], count: int) -> dict:
-        keys = jax.random.split(jax.random.key(0), count)
-        flags = jax.lax.map(partial(test, program), keys, batch_size=min(count, _NUM_AT_ONCE))
-        return {name: jnp.mean(flag) for name, flag in flags.items()}
-
-    return [
-        _has_impossible_data(program),
-        {name: x > 0 for name, x in share(_uses_masked, 8).items()},
-        {name: x > _MAX_UNRESOLVED for name, x in share(_is_unresolved, _NUM_DRAWS).items()},
-    ]
+def _refuse(message: str, flags: Flags) -> None:
+    for name, is_faulty in flags.items():
+        if is_faulty:
+            raise ValueError(message.format(name))
 
 
-def _has_impossible_data(program: Program) -> dict[str, jax.Array]:
-    found = {}
-    for site in observed(program.draw(jax.random.key(0))):
-        distribution, value = site["fn"], jnp.asarray(site["value"])
-        if isinstance(distribution, Unit) or not value.size:
-            continue
-        is_bad = jnp.isnan(value)
-        support = distribution.support
-        # A support with traced bounds may depend on the latent sites.
-        if support is not None and not is_traced(support):
-            is_outside = ~support(value) & ~jnp.isfinite(terms(site))
-            is_bad |= is_outside[..., *[None] * distribution.event_dim]
-        found[site["name"]] = jnp.any(is_bad & mask(site))
-    return found
+@partial(compiled, static_argnums=1)
+def _shares(test: Packed, num_draws: int) -> Flags:
+    keys = jax.random.split(jax.random.key(0), num_draws)
+    flags = jax.lax.map(test.__call__, keys, batch_size=min(num_draws, _NUM_AT_ONCE))
+    return jax.tree.map(jnp.mean, flags)
 
 
-def _uses_masked(program: Program, key: jax.Array) -> dict[str, jax.Array]:
+def _has_impossible_data(site: Site) -> Any:
+    """Computed by NumPy as far as the data are known, so the answer is seldom traced."""
+    distribution, value = site["fn"], on_host(site["value"])
+    if isinstance(unwrapped(distribution), Unit) or not np.size(value):
+        return False
+    is_bad, support = value != value, distribution.support
+    # A support with traced bounds may depend on the latent sites.
+    if not (support is None or constraints.is_dependent(support) or is_traced(support)):
+        is_outside = ~_contains(support, value)
+        if _may_hold(is_outside) and not unwrapped(distribution)._validate_args:
+            is_outside = is_outside & ~jnp.isfinite(terms(site))  # A Poisson then takes 2.5.
+        is_bad = is_bad | per_entry(is_outside, distribution)
+    return _may_hold(is_bad) and (mask(site) & is_bad).any()
+
+
+def _contains(support: Any, value: Any) -> Any:
+    with np.errstate(invalid="ignore"):
+        return on_host(support(value))
+
+
+def _may_hold(flags: Any) -> bool:
+    return is_traced(flags) or bool(np.any(flags))
+
+
+def _is_impossible(program: Program, names: list[str], key: jax.Array) -> Flags:
+    sites = program.draw(key)
+    return {name: jnp.asarray(_has_impossible_data(sites[name])) for name in names}
+
+
+def _uses_masked(program: Program, names: list[str], key: jax.Array) -> Flags:
     """Whether drawing a site's masked entries again changes any term of the log density."""
     first, second = map(program.draw, jax.random.split(key))
-    return {
-        s["name"]: _matters(program, first, s, second) for s in latent(first) if mask(s) is not True
-    }
+    return {name: _matters(program, first, first[name], second) for name in names}
 
 
 def _matters(program: Program, sites: Sites, masked: Site, others: Sites) -> jax.Array:
     values = {site["name"]: site["value"] for site in latent(sites)}
     name = masked["name"]
     values[name] = jnp.where(mask(masked), masked["value"], others[name]["value"])
-    changed = program.run(lambda site: values[site["name"]])
+    changed = program.run(lambda site, turns: values[site["name"]][turns])
     pairs = [(terms(s), terms(changed[s["name"]])) for s in (*latent(sites), *observed(sites))]
     agree = [jnp.allclose(a, b, rtol=1e-4, atol=1e-4, equal_nan=True) for a, b in pairs]
     return ~jnp.all(jnp.array(agree))
 
 
-def _is_unresolved(program: Program, key: jax.Array) -> dict[str, jax.Array]:
+def _is_unresolved(program: Program, names: list[str], key: jax.Array) -> Flags:
     """Whether a small step away from zero is lost on the way to a site's value and back."""
     sites = program.draw(key)
-    names = {bijections.free_name(site): site["name"] for site in latent(sites)}
-    mapped = [free for free, name in names.items() if free != name]
+    mapped = {bijections.free_name(sites[name]): name for name in names}
     particle = release(sites)
     particle |= {free: particle[free] + _STEP * jnp.sign(particle[free]) for free in mapped}
     back = release(program.at(particle))
-    return {names[x]: ~jnp.all(jnp.abs(back[x] - particle[x]) < _STEP / 2) for x in mapped}
+    return {mapped[x]: ~jnp.all(jnp.abs(back[x] - particle[x]) < _STEP / 2) for x in mapped}

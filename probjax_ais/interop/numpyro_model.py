@@ -1,18 +1,21 @@
 """`from_numpyro`: a NumPyro model as the functions that samplers take."""
 
-import contextlib
+import dataclasses
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.tree_util import Partial
 
-from probjax_ais.core.pytrees import pytree_dataclass, static
+from probjax_ais.core.checks import is_traced
+from probjax_ais.core.compilation import compiled
+from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.interop import numpyro_checks as checks
 from probjax_ais.interop import numpyro_sites as reading
-from probjax_ais.interop.numpyro_checks import check_draws, check_structure
+from probjax_ais.interop.numpyro_handler import Sites
 from probjax_ais.interop.numpyro_sites import Program, Values
 
 
@@ -24,8 +27,8 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Nu
 
     Args:
         model: A NumPyro model whose latent sites have proper priors.
-        *args: Its arguments, data included. New arrays of the same shapes compile nothing,
-            unless the model needs their values to be known, as `np.unique` does.
+        *args: Its arguments, data included. They are not copied or converted, so each use of
+            the result sees them as they are then.
         **kwargs: Likewise.
 
     Raises:
@@ -42,24 +45,45 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Nu
         >>> list(particle), list(model.constrain(particle))
         (['chance (unconstrained)'], ['chance'])
     """
-    names: list[str] = []
+    if not callable(model):
+        raise TypeError(f"model must be a NumPyro model, not yet called, but got {model!r}.")
+    program = Program(model, args, kwargs)
+    try:
+        outline = _outline(program)
+    except (TypeError, IndexError, ValueError):
+        outline = None
+    if outline is None:
+        # NumPy or pandas data may have met a traced value. Any other error comes again.
+        program = dataclasses.replace(program, accommodates_data=True)
+        outline = _outline(program)
+    return NumPyroModel(program, outline, checks.check_draws(program, outline.draw_checks))
 
-    def survey(program: Program) -> None:
+
+class _Outline(NamedTuple):
+    """What one trace of a model shows."""
+
+    names: list[str]
+    particle_ndims: dict[str, int]
+    draw_checks: list[checks.DrawCheck]
+
+
+def _outline(program: Program) -> _Outline:
+    found = []
+
+    def trace() -> None:
         sites = program.draw(jax.random.key(0))
-        check_structure(sites)
-        names[:] = reading.outputs(sites)
+        checks.check_structure(sites)
+        draw_checks, particle = checks.needed_draw_checks(sites), reading.release(sites)
+        # A distribution may take its parameters, and fail only when it uses them.
+        reading.logprior(sites, particle)
+        _terms_by_site(sites)
+        ndims = {name: jnp.ndim(x) for name, x in particle.items()}
+        found.append(_Outline(list(reading.outputs(sites)), ndims, draw_checks))
 
-    program = Program.of(model, args, kwargs, traces_data=False)
-    jax.eval_shape(survey, program)
-    # The model is sound, so any error now means that it needs the values of its data.
-    with contextlib.suppress(Exception):
-        general = Program.of(model, args, kwargs, traces_data=True)
-        jax.eval_shape(survey, general)
-        program = general
-    return NumPyroModel(program, check_draws(program), tuple(names))
+    jax.eval_shape(trace)
+    return found[0]
 
 
-@pytree_dataclass
 class NumPyroModel:
     """What `from_numpyro` returns. It unpacks to `logprior, loglikelihood, sample_prior`.
 
@@ -67,78 +91,59 @@ class NumPyroModel:
     positive `scale`, is held in unconstrained coordinates as `"scale (unconstrained)"`.
     """
 
-    _program: Program
-    _fault: jax.Array | float  # NaN, if a check failed under a trace.
-    _names: tuple[str, ...] = static()
+    def __init__(self, program: Program, outline: _Outline, fault: jax.Array | float) -> None:
+        self._program, self._outline = program, outline
+        self._fault = fault  # NaN, if a check failed under a trace.
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.logprior, self.loglikelihood, self.sample_prior))
 
     def __repr__(self) -> str:
-        return f"NumPyroModel({', '.join(self._names)})"
+        return f"NumPyroModel({', '.join(self._outline.names)})"
 
-    @property
-    def logprior(self) -> Callable[[Values], jax.Array]:
-        """Maps one particle to its log prior density, Jacobians included, shape ()."""
-        return Partial(_logprior, self._program)
+    def logprior(self, particle: Values) -> jax.Array:
+        """Return the log prior density of one particle, Jacobians included, shape ()."""
+        return reading.logprior(self._program.at(particle), particle)
 
-    @property
-    def loglikelihood(self) -> Callable[[Values], jax.Array]:
-        """Maps one particle to the sum over observed sites and factors, shape ()."""
-        return Partial(_loglikelihood, self)
+    def loglikelihood(self, particle: Values) -> jax.Array:
+        """Return the sum over observed sites and factors for one particle, shape ()."""
+        return sum(map(jnp.sum, self._terms(particle)), jnp.asarray(self._fault, float))
 
-    @property
-    def pointwise_loglikelihood(self) -> Callable[[Values], jax.Array]:
-        """Maps one particle to each observation's term, in the model's order, shape (m,)."""
-        return Partial(_pointwise, self)
+    def pointwise_loglikelihood(self, particle: Values) -> jax.Array:
+        """Return each observation's term for one particle, in the model's order, shape (m,)."""
+        return jnp.concatenate([x.ravel() for x in self._terms(particle)]) + self._fault
 
-    @property
-    def sample_prior(self) -> Callable[[jax.Array], Values]:
-        """Maps a key to one particle drawn from the prior."""
-        return Partial(_sample_prior, self._program)
+    def sample_prior(self, key: jax.Array) -> Values:
+        """Return one particle drawn from the prior."""
+        return jax.tree.map(_off_edge, reading.release(self._program.draw(key)))
 
     def constrain(self, particles: Values) -> Values:
         """Return the latent and deterministic sites, for particles with any leading axes."""
-        values = _map(_constrain, self._program, particles, self._num_axes(particles))
-        return {name: values[name] for name in self._names}
+        return self._read(reading.outputs, particles)
 
     def loglikelihoods_by_site(self, particles: Values) -> Values:
         """Return the terms of each observed site and factor, with the particles' leading axes."""
-        return _map(_terms_by_site, self._program, particles, self._num_axes(particles))
+        return self._read(_terms_by_site, particles)
 
-    def _num_axes(self, particles: Values) -> int:
-        shapes = _sample_prior.eval_shape(self._program, jax.random.key(0))
-        if not isinstance(particles, dict) or particles.keys() != shapes.keys():
+    def _terms(self, particle: Values) -> list[jax.Array]:
+        sites = self._program.at(particle)
+        # The data may have changed in place. A known latent value would pass for part of them.
+        if all(map(is_traced, particle.values())):
+            checks.check_data(sites)
+        return list(_terms_by_site(sites).values())
+
+    def _read(self, read: Callable[[Sites], Values], particles: Values) -> Values:
+        ndims = self._outline.particle_ndims
+        if not isinstance(particles, dict) or particles.keys() != ndims.keys():
             found = list(particles) if isinstance(particles, dict) else type(particles).__name__
             raise ValueError(
-                f"particles must be a dict with the keys {list(shapes)}, as result.particles is "
+                f"particles must be a dict with the keys {sorted(ndims)}, as result.particles is "
                 f"for this model, but got {found}."
             )
-        name = next(iter(shapes))
-        return jnp.ndim(particles[name]) - shapes[name].ndim
-
-
-# Samplers trace a model many times, and NumPyro's handlers are slow: hence each `jit`.
-@jax.jit
-def _logprior(program: Program, particle: Values) -> jax.Array:
-    return reading.logprior(program.at(particle), particle)
-
-
-@jax.jit
-def _loglikelihood(model: NumPyroModel, particle: Values) -> jax.Array:
-    terms = _terms_by_site(model._program, particle).values()
-    return sum(map(jnp.sum, terms), jnp.asarray(model._fault, float))
-
-
-@jax.jit
-def _pointwise(model: NumPyroModel, particle: Values) -> jax.Array:
-    terms = _terms_by_site(model._program, particle).values()
-    return jnp.concatenate([x.ravel() for x in terms]) + model._fault
-
-
-@jax.jit
-def _sample_prior(program: Program, key: jax.Array) -> Values:
-    return jax.tree.map(_off_edge, reading.release(program.draw(key)))
+        name = next(iter(ndims))
+        # JAX sorts a plain dict, and would lose the model's order.
+        at_one = pack_function("model", lambda x: OrderedDict(read(self._program.at(x))))
+        return dict(_map(at_one, particles, jnp.ndim(particles[name]) - ndims[name]))
 
 
 def _off_edge(free: jax.Array) -> jax.Array:
@@ -149,17 +154,13 @@ def _off_edge(free: jax.Array) -> jax.Array:
     return jnp.nan_to_num(free, nan=np.nan, posinf=-np.log(limits.eps), neginf=np.log(limits.tiny))
 
 
-def _terms_by_site(program: Program, particle: Values) -> Values:
-    return {site["name"]: reading.terms(site) for site in reading.observed(program.at(particle))}
+def _terms_by_site(sites: Sites) -> Values:
+    return {site["name"]: reading.terms(site) for site in reading.observed(sites)}
 
 
-def _constrain(program: Program, particle: Values) -> Values:
-    return reading.outputs(program.at(particle))
-
-
-@partial(jax.jit, static_argnums=(0, 3))
-def _map(fn: Callable[..., Values], program: Program, particles: Values, num_axes: int) -> Values:
-    mapped: Any = partial(fn, program)
+@partial(compiled, static_argnums=2)
+def _map(fn: Packed, particles: Values, num_axes: int) -> Values:
+    mapped: Any = fn.__call__
     for _ in range(num_axes):
         mapped = jax.vmap(mapped)
     return mapped(particles)

@@ -1,85 +1,53 @@
 """Running a NumPyro model, and reading densities from its sites."""
 
 import dataclasses
-import inspect
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro import handlers
 from numpyro.distributions import MaskedDistribution
-from numpyro.primitives import Messenger
 
 from probjax_ais.core.checks import is_traced
-from probjax_ais.core.packing import Packed, pack
-from probjax_ais.core.pytrees import PyTree, pytree_dataclass
+from probjax_ais.core.explaining import noting
+from probjax_ais.inference.numpyro_distributions import map_layers, with_validation
 from probjax_ais.interop import numpyro_bijections as bijections
+from probjax_ais.interop.host_data import accommodating, as_array
+from probjax_ais.interop.numpyro_handler import Choose, Site, Sites, trace_sites
 
-Site: TypeAlias = dict[str, Any]
-Sites: TypeAlias = dict[str, Site]
 Values: TypeAlias = dict[str, jax.Array]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Fixed:
-    """An argument that is part of the compiled program."""
-
-    value: Any
-    occasion: object = None  # Set for what may have changed in place by the next call.
-
-
-@pytree_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A model with its arguments."""
+    """A model with the user's own arguments. As a pytree they would be narrowed and sorted."""
 
-    model: Packed
-    arguments: Packed
+    model: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    accommodates_data: bool = False
 
-    @classmethod
-    def of(cls, model: Any, args: Any, kwargs: Any, traces_data: bool) -> "Program":
-        """Bind the arguments. Integers, which may be sizes, are never traced."""
-
-        def hold(leaf: Any) -> Any:
-            if hasattr(leaf, "to_numpy") and np.ndim(leaf) == 1:  # A column of a data frame.
-                leaf = leaf.to_numpy()
-            if is_traced(leaf) or (traces_data and _is_data(leaf)) or inspect.isroutine(leaf):
-                return leaf
-            return _Fixed(leaf, None if np.isscalar(leaf) else object())
-
-        if not callable(inner := model):
-            raise TypeError(f"model must be a NumPyro model, not yet called, but got {model!r}.")
-        while isinstance(inner, Messenger):
-            inner = inner.fn
-        return cls(pack(model, calls=[inner]), pack(jax.tree.map(hold, (args, kwargs))))
-
-    def run(self, choose: Callable[[Site], jax.Array]) -> Sites:
+    def run(self, choose: Choose) -> Sites:
         """Return the sites, when `choose` gives each latent one its value."""
-
-        def substitute(site: Site) -> jax.Array | None:
-            if site["type"] != "sample":
-                return None
-            site["is_observed"] |= site["value"] is not None  # The model's own handlers fixed it.
-            return None if site["is_observed"] else choose(site)
-
-        args, kwargs = jax.tree.map(
-            lambda leaf: leaf.value if isinstance(leaf, _Fixed) else leaf, self.arguments.unpack()
-        )
-        # Latent sites take no key from this seed, so modules are always initialised alike.
-        seed = handlers.seed(rng_seed=0)
-        with handlers.trace() as sites, seed, handlers.substitute(substitute_fn=substitute):
-            self.model(*args, **kwargs)
+        args, kwargs = self.args, self.kwargs
+        if self.accommodates_data:
+            args, kwargs = accommodating((args, kwargs))
+        with noting():
+            sites = trace_sites(lambda: self.model(*args, **kwargs), choose)
+        for site in sites.values():
+            if site["type"] == "sample":
+                site["fn"], site["value"] = with_validation(site["fn"]), as_array(site["value"])
         return sites
 
     def draw(self, key: jax.Array) -> Sites:
         """Run with a draw of the prior."""
         order: dict[str, int] = {}
 
-        def choose(site: Site) -> jax.Array:
-            own_key = jax.random.fold_in(key, order.setdefault(site["name"], len(order)))
-            if (turn := _turn_of_scan(site)) is not None:
-                own_key = jax.random.fold_in(own_key, turn)
+        def choose(site: Site, turns: tuple[jax.Array, ...]) -> jax.Array:
+            address: tuple[Any, ...] = order.setdefault(site["name"], len(order)), *turns
+            own_key = functools.reduce(jax.random.fold_in, address, key)
             try:
                 return site["fn"].sample(own_key, site["kwargs"]["sample_shape"])
             except NotImplementedError:
@@ -93,20 +61,10 @@ class Program:
     def at(self, particle: Values) -> Sites:
         """Run with the values that a particle stands for."""
 
-        def choose(site: Site) -> jax.Array:
-            free, turn = particle[bijections.free_name(site)], _turn_of_scan(site)
-            return bijections.of(site)(free if turn is None else free[turn])
+        def choose(site: Site, turns: tuple[jax.Array, ...]) -> jax.Array:
+            return bijections.of(site)(jnp.asarray(particle[bijections.free_name(site)])[turns])
 
         return self.run(choose)
-
-
-def _is_data(leaf: Any) -> bool:
-    is_array = isinstance(leaf, jax.Array | np.ndarray) and leaf.dtype.kind in "biufc"
-    return is_array or isinstance(leaf, float)
-
-
-def _turn_of_scan(site: Site) -> jax.Array | None:
-    return site["infer"].get("_scan_current_index")
 
 
 def latent(sites: Sites) -> Iterator[Site]:
@@ -148,14 +106,10 @@ def logprior(sites: Sites, particle: Values) -> jax.Array:
     return total
 
 
-def _unmasked(distribution: PyTree) -> PyTree:
-    def is_masked(node: Any) -> bool:
-        return isinstance(node, MaskedDistribution)
-
-    return jax.tree.map(
-        lambda node: _unmasked(node.base_dist) if is_masked(node) else node,
+def _unmasked(distribution: Any) -> Any:
+    return map_layers(
+        lambda layer: layer.base_dist if isinstance(layer, MaskedDistribution) else layer,
         distribution,
-        is_leaf=is_masked,
     )
 
 
@@ -165,6 +119,16 @@ def mask(site: Site) -> Any:
     while layer is not None:
         if isinstance(layer, MaskedDistribution):
             own = layer._mask
-            counts &= own if isinstance(own, bool) else own[..., *[None] * layer.event_dim]
+            counts = counts & (own if isinstance(own, bool) else per_entry(on_host(own), layer))
         layer = getattr(layer, "base_dist", None)
     return counts
+
+
+def per_entry(flags: Any, distribution: Any) -> Any:
+    """Give a flag for each event of `distribution` the axes of that event."""
+    return flags[..., *[None] * distribution.event_dim]
+
+
+def on_host(value: Any) -> Any:
+    """Return known values as NumPy's, which stay known under a trace."""
+    return value if is_traced(value) else np.asarray(value)
