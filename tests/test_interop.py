@@ -10,28 +10,124 @@ import pytest
 from matplotlib import pyplot
 
 import probjax_ais as pa
+from benchmarks.blackjax_moves import (
+    ALGORITHMS,
+    DENSE,
+    MEAN,
+    SETTINGS,
+    draw_gumbel,
+    gumbel,
+    is_refused,
+    make_move,
+)
 from probjax_ais.interop import from_blackjax, to_arviz
-from tests.helpers import G_LOG_Z, KEY, STAY, normal_prior, normals, observe_two, sample
+from tests.helpers import (
+    G_LOG_Z,
+    KEY,
+    STAY,
+    assert_estimates,
+    normal_prior,
+    normals,
+    observe_two,
+    sample,
+)
 from tests.test_infer_at_scale import STORED
 
 matplotlib.use("agg")
-COVARIANCE = np.array([[2.0, 0.5], [0.5, 1.0]], "f4")
-GAUSSIAN = {"mean": np.array([0.5, -1.0], "f4")}
-MOVES = {
-    "nuts": from_blackjax(blackjax.nuts, max_num_doublings=2),
-    "ghmc": from_blackjax(
-        blackjax.ghmc, momentum_inverse_scale=np.array([0.3, 2.0], "f4"), alpha=0.1, delta=0.1
+
+
+def assert_invariant(move, **options):
+    pa.testing.check_invariance(
+        KEY, move, gumbel, draw_gumbel, num_chains=20_000, num_moves=3, **options
+    )
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "nuts diagonal direct",
+        "normal_random_walk diagonal direct",
+        "ghmc diagonal direct",
+        "ghmc dense wrapped",
+        "elliptical_slice diagonal direct",
+        "elliptical_slice dense wrapped",
+        "mgrad_gaussian dense wrapped",
+        "adjusted_mclmc dense direct",
+        "rmhmc diagonal wrapped",
+    ],
+)
+def test_blackjax_kernels_keep_a_skewed_target(case):
+    assert_invariant(make_move(*case.split()))
+
+
+def test_a_wrapped_gaussian_kernel_may_take_the_likelihood_or_be_tuned():
+    def on_the_likelihood(target):
+        likelihood = lambda x: target.temperature * target.loglikelihood(x)
+        return blackjax.elliptical_slice(likelihood, mean=jnp.zeros(3), cov=jnp.ones(3))
+
+    def tuned(target, inverse_mass_matrix):
+        return blackjax.mgrad_gaussian(target, jnp.diag(inverse_mass_matrix), MEAN)
+
+    pa.testing.check_invariance(
+        KEY,
+        from_blackjax(on_the_likelihood),
+        normal_prior,
+        normals(3),
+        loglikelihood=gumbel,
+        num_chains=20_000,
+        num_moves=3,
+    )
+    assert_invariant(from_blackjax(tuned), params={"inverse_mass_matrix": np.array([0.3, 4, 9])})
+
+
+def test_adjusted_mclmc_uses_its_dense_metric():
+    """With the target's own covariance for a metric, it accepts as on a standard normal."""
+
+    def rate(covariance):
+        move = from_blackjax(
+            blackjax.adjusted_mclmc, num_integration_steps=3, inverse_mass_matrix=covariance
+        )
+        chain = move(lambda x: -x @ np.linalg.inv(covariance) @ x / 2)
+        params = chain.init_params(chain.init(KEY, jnp.zeros(3)), step_size=3.0)
+        starts = jax.random.multivariate_normal(KEY, jnp.zeros(3), covariance, (4000,))
+        step = lambda key, x: chain.step(key, chain.init(key, x), params)[1]["acceptance_rate"]
+        return jax.jit(jax.vmap(step))(jax.random.split(jax.random.key(1), 4000), starts)
+
+    assert_estimates(rate(DENSE) - rate(np.eye(3, dtype="f4")), 0, 0.01)
+
+
+def test_each_blackjax_algorithm_is_in_the_benchmark_or_refused():
+    covered = [ALGORITHMS[name] for name in SETTINGS]
+    assert [n for n, x in ALGORITHMS.items() if (x in covered) == is_refused(x)] == []
+
+
+def own_step(target):
+    inner = blackjax.elliptical_slice(target, mean=MEAN, cov=DENSE)
+    return inner._replace(step=lambda key, state: inner.step(key, state))
+
+
+HIDDEN = {
+    "mclmc": lambda target: blackjax.mclmc(target, 1.0, 0.1),
+    "multinomial": lambda target: blackjax.mhmc(target, 0.1, DENSE, 3),
+    "dmhmc": lambda target: blackjax.dmhmc(target, 0.1, DENSE),
+    "laplace_hmc": lambda target: blackjax.laplace_hmc(
+        lambda a, x: target(x) - a @ a, MEAN, 0.1, DENSE, 3
     ),
-    "elliptical": from_blackjax(blackjax.elliptical_slice, cov=COVARIANCE, **GAUSSIAN),
-    "mgrad": from_blackjax(blackjax.mgrad_gaussian, covariance=COVARIANCE, **GAUSSIAN),
-    "walk": from_blackjax(blackjax.additive_step_random_walk.normal_random_walk),
+    "implicit_midpoint": lambda target: blackjax.nuts(
+        target, 0.1, DENSE, integrator=blackjax.mcmc.integrators.implicit_midpoint
+    ),
+    "proposal_logdensity_fn": lambda target: blackjax.irmh(target, draw_gumbel),
+    "step of your own": own_step,
+    "single coordinate": lambda target: blackjax.adjusted_mclmc(
+        target, 0.1, num_integration_steps=2
+    ),
 }
 
 
-@pytest.mark.parametrize("name", MOVES)
-def test_blackjax_kernels_keep_a_skewed_target(name):
-    gumbel, draw = lambda x: -jnp.sum(x + jnp.exp(-x)), lambda key: jax.random.gumbel(key, (2,))
-    pa.testing.check_invariance(KEY, MOVES[name], gumbel, draw, num_chains=20_000, num_moves=3)
+@pytest.mark.parametrize("message", HIDDEN)
+def test_a_function_does_not_hide_an_unsuitable_algorithm(message):
+    with pytest.raises(ValueError, match=message):
+        from_blackjax(HIDDEN[message])(gumbel).init(KEY, jnp.ones(1))
 
 
 def test_a_dense_blackjax_metric_is_tuned_in_smc():
@@ -50,12 +146,9 @@ def test_a_blackjax_chain_is_refreshed_and_checked():
 
 
 def test_unsuitable_blackjax_algorithms_are_refused():
-    for algorithm in (blackjax.mclmc, blackjax.sgld, blackjax.orbital_hmc):
+    for algorithm in (blackjax.mclmc, blackjax.sgld, blackjax.mhmc, blackjax.laplace_mhmc):
         with pytest.raises(ValueError, match="does not keep its target invariant"):
             from_blackjax(algorithm)
-    hidden = from_blackjax(lambda target: blackjax.mclmc(target, 1.0, 0.1))(normal_prior)
-    with pytest.raises(ValueError, match="mclmc"):
-        hidden.step(KEY, hidden.init(KEY, jnp.ones(2)), {})
     with pytest.raises(TypeError, match="num_integration_steps"):
         from_blackjax(blackjax.hmc)
     with pytest.raises(ValueError, match="needs proposal_logdensity_fn"):

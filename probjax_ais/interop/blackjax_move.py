@@ -8,9 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
-from jax.scipy.stats import multivariate_normal, norm
-from jax.typing import ArrayLike
 
 from probjax_ais.adaptation.acceptance import acceptance_rate_adaptor
 from probjax_ais.adaptation.compose import compose_adaptors
@@ -20,6 +17,7 @@ from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
+from probjax_ais.interop import blackjax_repairs as repairs
 from probjax_ais.moves.chain import status_at
 from probjax_ais.moves.density import LogDensity, scalar
 from probjax_ais.moves.ensemble import Probe
@@ -29,8 +27,6 @@ from probjax_ais.population.layout import Layout
 from probjax_ais.population.particles import has_moved
 
 _STEP_SIZES, _METRIC = ("step_size", "sigma"), "inverse_mass_matrix"
-# Modules of blackjax.mcmc whose chains do not follow the density that they are given.
-_UNSUITED = "mclmc", "periodic_orbital", "coupled_hmc", "laplace_hmc", "laplace_dynamic_hmc"
 # The fields of a state that are drawn, not computed from the position.
 _DRAWN = "momentum", "slice", "random_generator_arg"
 
@@ -68,7 +64,11 @@ def from_blackjax(
         )
     check_fraction("target_acceptance", target_acceptance)
     factory = getattr(algorithm, "differentiable", algorithm)
-    module = _suitable_module(factory)
+    while type(factory) is partial and not factory.args:  # As mhmc and its relatives are.
+        parameters = factory.keywords | parameters
+        factory = getattr(factory.func, "differentiable", factory.func)
+    module = repairs.suitable_module(factory)
+    repairs.suitable_module(parameters.get("build_proposal"))
     signature = inspect.signature(factory)
     tuned = {
         name: parameters.pop(name, None)
@@ -81,29 +81,13 @@ def from_blackjax(
         names = list(signature.parameters)[1:]
         raise TypeError(f"The algorithm's parameters are {names}: {error}.") from None
     if "proposal_distribution" in parameters and parameters.get("proposal_logdensity_fn") is None:
-        raise ValueError(
-            "An independent proposal needs proposal_logdensity_fn. Without it BlackJAX takes the "
-            "proposal for symmetric, which would bias log Z."
-        )
+        raise ValueError(repairs.NEEDS_PROPOSAL_DENSITY)
     counts: dict[str, Any] = {
         name: x for name, x in parameters.items() if isinstance(x, int | np.integer)
     }
     others = {name: pack(x) for name, x in parameters.items() if name not in counts}
     recipe = _Recipe(pack(factory), tuned, others, target_acceptance, (*counts.items(),), module)
     return BlackjaxMove(pack(recipe))
-
-
-def _suitable_module(made: Any) -> str | None:
-    """Return the module of blackjax.mcmc that defines a function or class, if one does."""
-    package, *path = str(getattr(made, "__module__", None)).split(".")
-    if package != "blackjax" or not path:
-        return None
-    if path[0] != "mcmc" or path[-1] in _UNSUITED:
-        raise ValueError(
-            f"blackjax.{'.'.join(path)} does not keep its target invariant, so it would bias "
-            "log Z. Use a kernel with a Metropolis correction, such as nuts or adjusted_mclmc."
-        )
-    return path[-1]
 
 
 def _is_tunable(name: str, value: Any) -> bool:
@@ -175,12 +159,7 @@ class BlackjaxChain:
         """Start the chain at `position`."""
         position = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), position)
         params = self.move.params(Layout.of_one(position), {})
-        state = self._algorithm(params).init(position, key)
-        if self.move.module == "ghmc":
-            # Its first momentum ignores the metric. A step of no length draws one that does not.
-            redraw = self._algorithm({**params, "step_size": 0.0}, alpha=1.0).step
-            state = state._replace(momentum=redraw(jax.random.fold_in(key, 1), state)[0].momentum)
-        return state
+        return self._algorithm(params, position).init(position, key)
 
     def init_params(self, state: Any, /, **overrides: Any) -> dict[str, Any]:
         """Return the step size and metric, with some fields overridden."""
@@ -188,8 +167,12 @@ class BlackjaxChain:
 
     def step(self, key: jax.Array, state: Any, params: dict[str, Any]) -> tuple[Any, Any]:
         """Make one move. The info keeps the numbers of BlackJAX's, and not its trajectories."""
-        new, info = self._algorithm(params).step(key, refuse_derivatives(state))
-        _suitable_module(type(info))  # A user's function may hide which algorithm it makes.
+        state = refuse_derivatives(state)
+        algorithm = self._algorithm(params, state.position)
+        if self.move.module is None and params and isinstance(state, repairs.GAUSSIAN_STATES):
+            state = algorithm.init(state.position)  # Its Gaussian may be made of the params.
+        new, info = algorithm.step(key, state)
+        repairs.suitable_module(type(info))  # A user's function may hide which algorithm it makes.
         names = "acceptance_rate", "is_divergent", "num_integration_steps"
         kept = {name: jnp.asarray(getattr(info, name)) for name in names if hasattr(info, name)}
         if "acceptance_rate" not in kept:
@@ -219,29 +202,13 @@ class BlackjaxChain:
         """Return the log density at the position."""
         return jnp.sum(self.target(state.position))
 
-    def _algorithm(self, params: dict[str, Any], **changes: Any) -> Any:
+    def _algorithm(self, params: dict[str, Any], position: PyTree) -> Any:
         move = self.move
         if move.tuned and not isinstance(params, dict):
             raise TypeError(f"params must come from kernel.init_params, but got {params!r}.")
         parameters = {name: x.unpack() for name, x in move.others.items()} | dict(move.counts)
-        parameters |= {name: params[name] for name in move.tuned} | changes
+        parameters |= {name: params[name] for name in move.tuned}
         logdensity: LogDensity = scalar("The log density", self.target)
-        if move.module is None:  # A user's function may read the prior or the temperature.
-            logdensity = self.target.unpack()
-        if move.module in ("elliptical_slice", "marginal_latent_gaussian"):
-            logdensity = partial(_without_gaussian, logdensity, parameters)
-        return move.factory.unpack()(logdensity, **parameters)
-
-
-def _without_gaussian(
-    logdensity: LogDensity, parameters: dict[str, Any], position: PyTree
-) -> ArrayLike:
-    """Return the likelihood that gives `logdensity`, for a kernel that adds a Gaussian prior."""
-    covariance = parameters.get("cov", parameters.get("covariance"))
-    if covariance is None or parameters.get("cov_svd") is not None:
-        raise ValueError("Give this algorithm its Gaussian by covariance, and not by cov_svd.")
-    mean = parameters.get("mean")
-    offset = ravel_pytree(position)[0] - (0 if mean is None else ravel_pytree(mean)[0])
-    if jnp.ndim(covariance) == 1:
-        return logdensity(position) - jnp.sum(norm.logpdf(offset, 0, jnp.sqrt(covariance)))
-    return logdensity(position) - multivariate_normal.logpdf(offset, 0 * offset, covariance)
+        # A user's function may read the prior or the temperature.
+        given = self.target.unpack() if move.module is None else logdensity
+        return repairs.repaired(move.factory.unpack()(given, **parameters), logdensity, position)
