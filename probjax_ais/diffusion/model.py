@@ -114,7 +114,7 @@ def _as_function(network: Any) -> tuple[Callable[..., Any], PyTree]:
         others = tuple(None if array else x for x, array in zip(leaves, is_array, strict=True))
         arrays = (x if array else None for x, array in zip(leaves, is_array, strict=True))
         return _Skeleton(structure, others), jax.tree.unflatten(structure, arrays)
-    if hasattr(network, "apply"):
+    if hasattr(network, "apply") and not is_function:
         return pack(Partial(_apply, network)), None
     return pack_function("network", network), None
 
