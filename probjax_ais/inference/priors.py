@@ -14,7 +14,7 @@ from jax.tree_util import keystr
 
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.compilation import compiled
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.inference.mistakes import flaw_of_draws
 from probjax_ais.inference.numpyro_distributions import is_ordinary, unwrapped, with_validation
@@ -146,5 +146,5 @@ def _check_draws(density: JointDensity) -> None:
 
 
 @compiled
-def _probe(sample: Packed) -> PyTree:
+def _probe(sample: Code) -> PyTree:
     return draw_many(sample.__call__, jax.random.key(0), _NUM_PROBES)
