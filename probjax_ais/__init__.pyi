@@ -9,7 +9,6 @@ from .core.contract import Adaptor, Kernel
 from .core.result import Result
 from .core.run import run
 from .core.status import InferenceError, Status
-from .core.store import CheckpointError
 from .diagnostics.expectation import expectation
 from .diagnostics.population import PopulationDiagnostics, population_diagnostics
 from .diagnostics.replicates import ReplicateSummary, summarize_replicates
@@ -37,6 +36,7 @@ from .inference.plan import Plan
 from .inference.priors import Prior, prior
 from .inference.result import Inference
 from .inference.updating import update
+from .io.errors import CheckpointError
 from .moves.blocks import blocks
 from .moves.crank_nicolson import PcnParams, pcn
 from .moves.custom import custom_move

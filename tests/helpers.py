@@ -9,7 +9,7 @@ import pytest
 from jax.scipy.stats import norm
 
 import probjax_ais as pa
-from probjax_ais.core.store import Store
+from probjax_ais.io.store import Store
 
 KEY = jax.random.key(0)
 # Model G: x ~ N(0, 1), with 2 observed under unit noise. Its posterior is N(1, 1/2).

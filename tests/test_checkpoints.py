@@ -9,6 +9,7 @@ from collections import OrderedDict
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,12 @@ from jax.scipy.stats import norm
 from jax.tree_util import Partial
 
 import probjax_ais as pa
-from probjax_ais.core import identity
+from probjax_ais.core import loop
+from probjax_ais.io import identity
+from probjax_ais.io.lock import LOCK_FILE
+from probjax_ais.io.store import Store
 from tests.helpers import G_LOG_Z, KEY, assert_identical, interrupted, normal_prior
+from tests.stored import calls
 
 # Orbax abandons its other reads and writes when one fails.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -49,7 +54,8 @@ def run(
 
 
 def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+    files = (path for path in folder.rglob("*") if path.is_file() and path.name != LOCK_FILE)
+    return {path: path.read_bytes() for path in files}
 
 
 @pytest.fixture
@@ -71,7 +77,16 @@ class TestOneProgram:
             interrupted(run, 1, checkpoint=tmp_path)
         for _ in range(2):
             assert_identical(run(checkpoint=tmp_path), whole)
-        assert len(list(tmp_path.iterdir())) == 1
+        assert len(list(tmp_path.glob("probjax_ais_*"))) == 1
+
+    def test_more_steps_go_on_from_a_spent_cap(self, tmp_path):
+        assert run(cap=3, checkpoint=tmp_path, throw=False).status == pa.Status.STEP_CAP
+        assert_identical(run(checkpoint=tmp_path), run())
+
+    def test_a_second_job_is_refused_until_the_first_has_gone(self, stored):
+        with Store(stored, "run").locked(), pytest.raises(pa.CheckpointError, match="in use"):
+            run(checkpoint=stored)
+        assert run(checkpoint=stored).status == pa.Status.OK
 
     def test_the_callers_arrays_survive(self):
         kernel = pa.mala()(normal_prior)
@@ -85,7 +100,8 @@ class TestOneProgram:
         (stored / "notes.txt").write_text("mine")
         result = run(checkpoint=stored, settings={"batch_size": None})
         assert abs(result.log_evidence - G_LOG_Z) < 0.15
-        assert sorted(path.name for path in stored.iterdir()) == ["notes.txt", "probjax_ais_3"]
+        names = sorted(path.name for path in stored.iterdir())
+        assert names == ["notes.txt", "probjax_ais.lock", "probjax_ais_3"]
 
     @pytest.mark.parametrize(
         ("changes", "message"),
@@ -94,7 +110,8 @@ class TestOneProgram:
             ({"loglikelihood": Partial(likelihood, 2.001)}, "differs in kernel.path.loglikelihood"),
             ({"settings": {"target_ess": 0.9}}, "target_ess"),
             ({"settings": {"move": pa.random_walk()}}, "move"),
-            ({"settings": {"resampling": pa.resampling.residual}}, "scheme"),
+            ({"settings": {"resampling": pa.resampling.residual}}, "kernel.resampling"),
+            ({"cap": 49}, "num_steps of 50 or more"),
             ({"particles": jax.tree.map(np.flipud, PARTICLES)}, "state.particles.x"),
             ({"loglikelihood": Partial(lambda y, p: 1.01 * likelihood(y, p), 2.0)}, "densities"),
         ],
@@ -128,8 +145,8 @@ class TestOneProgram:
         with pytest.raises(pa.CheckpointError, match="written by run"):
             pa.save(stored, 1.0)
         (record,) = stored.glob("*/record/metadata")
-        record.write_text(json.dumps({**json.loads(record.read_text()), "format": 2}))
-        with pytest.raises(pa.CheckpointError, match="format 2"):
+        record.write_text(json.dumps({**json.loads(record.read_text()), "format": 3}))
+        with pytest.raises(pa.CheckpointError, match="format 3"):
             run(checkpoint=stored)
 
     def test_a_write_that_fails_keeps_the_last_checkpoint(self, stored):
@@ -180,6 +197,61 @@ def test_a_chains_target_and_observers_belong_to_its_problem(tmp_path):
     for changes in ((1.0, 0.0), (0.0, 1.0)):
         with pytest.raises(pa.CheckpointError, match="densities"):
             chain(*changes)
+
+
+def test_a_longer_schedule_goes_on_and_another_is_refused(tmp_path):
+    job = partial(calls.run_blocks, thin=3, checkpoint=tmp_path)
+    for length in (2, 4):  # The first has no row in its trace, and the second is amid one.
+        job(schedule=calls.SCHEDULE[:length])
+    with pytest.raises(pa.CheckpointError, match="differs in args"):
+        job(schedule=calls.SCHEDULE**2)
+    whole, starts, advance = job(schedule=calls.SCHEDULE, checkpoint=None), [], loop.advance
+
+    def note_and_advance(loop, carry, allowance):
+        starts.append(int(carry.step))
+        return advance(loop, carry, allowance)
+
+    with mock.patch.object(loop, "advance", note_and_advance):
+        assert_identical(job(schedule=calls.SCHEDULE), whole)
+    assert starts[0] == 4
+
+
+class Drift:
+    """A user's kernel, with no `probe`."""
+
+    def __init__(self, speed):
+        self.speed = speed
+
+    def step(self, key, state, params):
+        return state + self.speed * jax.random.normal(key, state.shape), {"gain": 1.0}
+
+
+def with_move(scale, **options):
+    return calls.run_blocks(move=calls.walk(scale), **options)
+
+
+def with_chain(scale, **options):
+    kernel = pa.cycle(pa.random_walk(), calls.walk(scale))(normal_prior)
+    state = kernel.init(KEY, jnp.zeros(2))
+    return pa.run(KEY, kernel, state, kernel.init_params(state), 2, **options)
+
+
+def with_kernel(scale, **options):
+    return pa.run(KEY, Drift(scale), jnp.ones(100), None, 2, **options)
+
+
+def with_adaptor(scale, **options):
+    grow = lambda memory, state, params, info: (memory, params + scale * info["gain"])
+    adaptor = pa.compose_adaptors(pa.Adaptor(), pa.Adaptor(update=grow))
+    return pa.run(KEY, Drift(1.0), jnp.ones(1), 1.0, 2, adaptor=adaptor, **options)
+
+
+@pytest.mark.parametrize("job", [with_move, with_chain, with_kernel, with_adaptor])
+def test_changed_code_is_refused_but_other_rounding_is_not(job, tmp_path):
+    first = job(1.0, checkpoint=tmp_path)
+    with pytest.raises(pa.CheckpointError, match="does otherwise"):
+        job(1.02, checkpoint=tmp_path)
+    assert_identical(job(1.000001, checkpoint=tmp_path).state, first.state)
 
 
 def test_any_change_to_data_shows_and_no_value_differs_from_itself():

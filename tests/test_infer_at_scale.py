@@ -17,6 +17,7 @@ from scipy import special
 
 import probjax_ais as pa
 from probjax_ais.core import pacing
+from probjax_ais.inference import resuming
 from tests.helpers import KEY, assert_identical, exponential_prior, interrupted
 
 pytestmark = pytest.mark.extended
@@ -83,8 +84,8 @@ class TestOneProgram:
 
     def test_a_stored_checkpoint_resumes(self, tmp_path):
         folder = shutil.copytree(STORED / "infer", tmp_path / "infer")
-        with pytest.raises(pa.CheckpointError, match="max_evaluations"):
-            infer(checkpoint=folder, max_evaluations=1e6)
+        with pytest.raises(pa.CheckpointError, match="num_draws"):
+            infer(checkpoint=folder, num_draws=10)
         assert_right(infer(checkpoint=folder), data_at(0), 0.01)
 
     def test_a_stored_result_opens_whole(self):
@@ -199,12 +200,17 @@ def test_map_problems_on_a_mesh_with_a_failure_and_an_interruption(tmp_path, cap
     assert np.all((abs(errors) < 4 * results.log_evidence_stderr)[is_sound])
 
 
-def test_infer_on_a_mesh():
+def test_infer_on_a_mesh(tmp_path, monkeypatch):
     model, mesh = (
         (norm.logpdf, Partial(reading, 0.01, 2.0), jax.random.normal),
         jax.make_mesh((2,), ("a",)),
     )
-    result = pa.infer(KEY, *model, move=pa.custom_move(redraw), mesh=mesh)
+    solve = partial(pa.infer, KEY, *model, move=pa.custom_move(redraw), mesh=mesh)
+    interrupted(solve, 2, checkpoint=tmp_path)
+    interrupted(solve, 1, checkpoint=tmp_path)  # From the exact carry.
+    monkeypatch.setattr(resuming, "_LAYOUT", -1)
+    result = solve(checkpoint=tmp_path)
+    assert_identical(solve(checkpoint=tmp_path), result)
     assert len(result.particles.sharding.device_set) == 2
     assert (
         abs(result.log_evidence - norm.logpdf(2.0, 0, 1.0001**0.5)) < 4 * result.log_evidence_stderr

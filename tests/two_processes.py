@@ -5,6 +5,7 @@ import sys
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental.multihost_utils import process_allgather
 
 
@@ -20,6 +21,7 @@ def main(port, folder, rank):
     )
     import probjax_ais as pa
     from benchmarks import mixture_prior
+    from probjax_ais.io.store import Store
     from tests.helpers import KEY, interrupted, linear, normal_prior, observe_two
 
     particles = np.random.default_rng(0).normal(size=(4096, 2)).astype("f4")
@@ -37,6 +39,9 @@ def main(port, folder, rank):
     interrupted(run, 1, checkpoint=f"{folder}/checkpoint")
     resumed = run(checkpoint=f"{folder}/checkpoint")
     pa.save(f"{folder}/result", resumed)
+    with Store(f"{folder}/result", "save").locked():
+        with pytest.raises(pa.CheckpointError, match="in use"):  # In both processes.
+            pa.save(f"{folder}/result", whole)
 
     guide = mixture_prior.guides(pa.VPNoiseSchedule(), 2, 0.5)["default"]
     sampler = pa.diffusion_smc(guide, guide.schedule.times(8))

@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from probjax_ais.core.bar import Bar, Style, show_from_device
-from probjax_ais.core.checkpoints import Checkpoints, refuse_trace
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.lanes import in_any_lane, mean_of_lanes
 from probjax_ais.core.pytrees import PyTree
@@ -29,21 +28,25 @@ class Report(NamedTuple):
     readings: dict[str, jax.Array]
 
 
+class Saving(NamedTuple):
+    """Whether it is time to save a carry, and how to."""
+
+    is_due: Callable[[], bool]
+    save: Callable[[PyTree], None]
+
+
 # Does at least one piece of work, and stops once it has done about as much as it is allowed.
 Advance: TypeAlias = Callable[[PyTree, PyTree, Any], tuple[PyTree, Report]]
 
 
 def pace(
-    advance: Advance, job: PyTree, carry: PyTree, style: Style | None, store: Checkpoints | None
+    advance: Advance, job: PyTree, carry: PyTree, style: Style | None, saving: Saving | None
 ) -> PyTree:
-    """Call `advance(job, carry, allowance)` to the end, from `carry` or the one in `store`."""
+    """Call `advance(job, carry, allowance)` to the end."""
     stretch = partial(advance, job)
-    if store is not None:
-        refuse_trace((job, carry))
-        carry = store.resume(carry)
-    elif style is None or is_traced((job, carry)):
+    if saving is None and (style is None or is_traced((job, carry))):
         return _without_host(stretch, carry, style)
-    is_collective = store is not None or not all(
+    is_collective = saving is not None or not all(
         leaf.is_fully_addressable for leaf in jax.tree.leaves(carry)
     )
     allowance, is_open, position = 1.0, True, None
@@ -52,7 +55,7 @@ def pace(
             started = time.perf_counter()
             carry, report = stretch(carry, np.float32(allowance))
             if is_traced(report):  # Only the model's closure holds what is traced.
-                if store is not None:
+                if saving is not None:
                     refuse_trace(report)
                 return _without_host(
                     stretch, carry, None if style is None or style.delay else style
@@ -61,13 +64,22 @@ def pace(
             growth = min(_SECONDS_PER_STRETCH / (time.perf_counter() - started), _MAX_GROWTH)
             work = 1 if position is None else max(float(reached) - position, 1)
             allowance, position = math.ceil(growth * work), float(reached)
-            is_due = store is not None and (store.is_due() or not is_open)
+            is_due = saving is not None and (saving.is_due() or not is_open)
             if is_collective and jax.process_count() > 1:
                 allowance, is_due = _agree(allowance, is_due)
-            if store is not None and is_due:
-                store.save(carry)
+            if saving is not None and is_due:
+                saving.save(carry)
             bar.show(position, readings)
     return carry
+
+
+def refuse_trace(tree: PyTree) -> None:
+    """Raise if any of `tree`, which belongs to a job that is to be saved, is traced."""
+    if is_traced(tree):
+        raise TypeError(
+            "checkpoint= writes files, so it cannot be used under jit, vmap or grad. The call "
+            "compiles by itself; for many data sets, use map_problems."
+        )
 
 
 def _agree(allowance: float, is_due: bool) -> tuple[float, bool]:

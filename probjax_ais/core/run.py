@@ -1,6 +1,5 @@
 """`run`: checks its arguments, calls the compiled loop and reports failure."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -9,13 +8,13 @@ import numpy as np
 
 from probjax_ais.core import loop
 from probjax_ais.core.bar import Style
-from probjax_ais.core.checkpoints import Checkpoints, Directory
 from probjax_ais.core.checks import check_count, check_key, is_traced
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pacing import pace
 from probjax_ais.core.packing import pack
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.result import Result
+from probjax_ais.core.resuming import Directory, run_with_checkpoints
 from probjax_ais.core.status import InferenceError, has_failed
 from probjax_ais.core.trace import Collect, as_observers
 
@@ -56,7 +55,8 @@ def run(
             has stopped, the state repeats and the info is NaN, -1 or False.
         thin: Record steps `thin`, `2 * thin` and so on, counted from 1.
         progress: Whether to show a progress bar.
-        checkpoint: A folder to save the run in as it goes. The same call resumes from it.
+        checkpoint: A folder to save the run in as it goes. The same call resumes from it, and
+            so does one with more steps.
         checkpoint_seconds: The least time between saves.
         throw: Whether to raise on failure. Under a trace, check `result.status` instead.
 
@@ -91,19 +91,18 @@ def run(
     parts = pack((kernel, _NO_ADAPTATION if adaptor is None else adaptor, observers))
     num_rows = num_steps // thin if observers else 0
     job = loop.Loop(key, parts, num_steps, args, params_schedule, num_rows, thin)
-    store, style = None, None
-    if checkpoint is not None:
-        settings = {"key": key, "kernel": kernel, "state": state, "params": params}
-        settings |= {"args": args, "params_schedule": params_schedule, "adaptor": adaptor}
-        settings |= {"num_steps": num_steps, "thin": thin, "collect": list(observers)}
-        probe = partial(loop.probe, job)
-        store = Checkpoints(checkpoint, "run", checkpoint_seconds, settings, probe)
+    style = None
     if progress:
         style = Style("steps", None if _is_open_ended(kernel, state) else num_steps)
-    if style is None and store is None:
+    if checkpoint is not None:
+        arguments = {"key": key, "kernel": kernel, "state": state, "params": params}
+        arguments |= {"adaptor": adaptor, "thin": thin, "collect": list(observers)}
+        last = run_with_checkpoints(checkpoint, checkpoint_seconds, arguments, job, style)
+        result = loop.conclude(job, last)
+    elif style is None:
         result, _ = loop.drive(job, state, params)
     else:
-        last = pace(loop.advance, job, loop.start(job, state, params), style, store)
+        last = pace(loop.advance, job, loop.start(job, state, params), style, None)
         result = loop.conclude(job, last)
     if throw and has_failed(result.status):
         explained = hasattr(kernel, "explain") and not is_traced(result.state)

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable
-from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -11,7 +10,6 @@ from jax.sharding import Mesh
 
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style, is_watched
-from probjax_ais.core.checkpoints import Checkpoints, Directory
 from probjax_ais.core.checks import (
     check_batch_size,
     check_count,
@@ -29,7 +27,10 @@ from probjax_ais.inference.model import Reference
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.result import Inference, raise_failure
+from probjax_ais.inference.resuming import infer_with_checkpoints
 from probjax_ais.inference.setup import NUM_GRADIENT_PROBES, Request
+from probjax_ais.io.checkpoints import Call, Checkpoints
+from probjax_ais.io.store import Directory
 from probjax_ais.moves.density import LogDensity
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
@@ -94,7 +95,8 @@ def infer(
         mesh: Devices to share each batch of `num_particles`.
         progress: Whether to show a progress bar. By default, one appears after a few seconds
             in a terminal or a notebook, outside any trace.
-        checkpoint: A folder to save the work in as it goes. The same call resumes from it.
+        checkpoint: A folder to save the work in as it goes. The same call resumes from it, and
+            so does one with a larger `max_evaluations`.
         checkpoint_seconds: The least time between saves.
         throw: Whether to raise on failure. Under a trace, check `result.status` instead.
 
@@ -124,18 +126,27 @@ def infer(
     )
     place, limits = placement.choose(mesh, size), (_as_float(tolerance), _as_float(max_evaluations))
     brief, journey = procedure.begin(placement.spread(place, key), request, *limits, plan, place)
-    style, store = None, None
+    style, checkpoints = None, None
     if progress or (progress is None and is_watched() and not is_traced((brief, journey))):
         style = Style("evaluations", None, 0.0 if progress else _SECONDS_BEFORE_BAR)
     if checkpoint is not None:
-        settings = {"key": key, "tolerance": limits[0], "max_evaluations": limits[1], "plan": plan}
-        probe = partial(procedure.probe, brief)
-        store = Checkpoints(
-            checkpoint, "infer", checkpoint_seconds, {**settings, "model": request}, probe
-        )
-    if not has_failed(brief.setup.prior.status):  # Else the rounds need not even be compiled.
-        journey = pace(procedure.advance, brief, journey, style, store)
-    result = procedure.conclude(brief, journey)
+        arguments: dict[str, Any] = {
+            "key": key,
+            "logprior": logprior,
+            "loglikelihood": loglikelihood,
+        }
+        arguments |= {"sample_prior": sample_prior, "tolerance": limits[0], "support": support}
+        arguments |= {"num_draws": request.num_draws, "num_particles": size, "on_nan": on_nan}
+        own = None if reference is None else Reference(reference.logdensity, reference.sample)
+        arguments |= {"move": move, "reference": own, "plan": plan}
+        call = Call("infer", "max_evaluations", limits[1], lambda _: arguments)
+        checkpoints = Checkpoints(checkpoint, checkpoint_seconds, call)
+    if has_failed(brief.setup.prior.status):  # The rounds need not even be compiled.
+        result = procedure.conclude(brief, journey)
+    elif checkpoints is None:
+        result = procedure.conclude(brief, pace(procedure.advance, brief, journey, style, None))
+    else:
+        result = infer_with_checkpoints(checkpoints, brief, journey, style)
     if not is_traced(result.status):
         _report(result, np.inf if plan else tolerance, throw)
     return result

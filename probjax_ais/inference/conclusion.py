@@ -1,5 +1,8 @@
 """From the last round of `infer`, and the masses that it measured, to the result."""
 
+import dataclasses
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
@@ -50,15 +53,9 @@ def sum_up(
     rounding = jnp.finfo(log_evidence.dtype).eps * log_evidence
 
     particles, loglikelihoods = tally.draws
-    offender = problem.prior.constrain(tally.health.offender)[0]
-    for sample in filter(None, (setup.own, setup.prior)):
-        offender = select(sample.status == Status.OK, offender, sample.offender)
-    declared = zip(problem.prior.supports, jax.tree.leaves(problem.anchor), strict=True)
-    supports = tuple(support for support, leaf in declared if leaf.size)
-    constrain = jax.vmap(lambda free: problem.prior.constrain(free)[0])
-    scouts = jax.tree.map(lambda x: x[: min(_MAX_SCOUTS, len(loglikelihoods))], setup.prior.draws)
-    return Inference(
-        particles=constrain(particles),
+    unknown: Any = None
+    free = Inference(
+        particles=particles,
         loglikelihoods=loglikelihoods,
         log_evidence=if_estimate(status, log_evidence),
         log_evidence_stderr=jnp.where(
@@ -70,12 +67,33 @@ def sum_up(
             Round(last.route, last.num_batches),
             prior and prior.round,
             own and own.round,
-            setup.lacks_gradient,
+            unknown,
             problem.num_particles,
         ),
         num_evaluations=last.spent,
         num_effective_draws=1 / (1 / sums.num_effective + 1 / len(loglikelihoods)),
         nan_share=last.nan_share,
+        offender=tally.health.offender,
+        traits=unknown,
+    )
+    return in_users_terms(setup, free)
+
+
+def in_users_terms(setup: Setup, free: Inference) -> Inference:
+    """Constrain a result's particles, and add what the setup knows of the model."""
+    assert free.plan is not None
+    problem, loglikelihoods = setup.problem, free.loglikelihoods
+    offender = problem.prior.constrain(free.offender)[0]
+    for sample in filter(None, (setup.own, setup.prior)):
+        offender = select(sample.status == Status.OK, offender, sample.offender)
+    declared = zip(problem.prior.supports, jax.tree.leaves(problem.anchor), strict=True)
+    supports = tuple(support for support, leaf in declared if leaf.size)
+    constrain = jax.vmap(lambda free: problem.prior.constrain(free)[0])
+    scouts = jax.tree.map(lambda x: x[: min(_MAX_SCOUTS, len(loglikelihoods))], setup.prior.draws)
+    return dataclasses.replace(
+        free,
+        particles=constrain(free.particles),
+        plan=dataclasses.replace(free.plan, lacks_gradient=setup.lacks_gradient),
         offender=offender,
         traits=Traits(supports, setup.lacks_gradient, constrain(scouts)),
     )

@@ -12,22 +12,36 @@ from jax.tree_util import Partial
 
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style
-from probjax_ais.core.checkpoints import Checkpoints, Directory
 from probjax_ais.core.checks import check_count, check_key
-from probjax_ais.core.pacing import Report, pace
+from probjax_ais.core.pacing import Report, pace, refuse_trace
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.placement import Placement
-from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, static
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status
 from probjax_ais.inference.api import check_budget, infer
 from probjax_ais.inference.result import Inference
+from probjax_ais.io.carries import pace_with_checkpoints
+from probjax_ais.io.checkpoints import Call, Checkpoints, Probe
+from probjax_ais.io.store import Directory
 from probjax_ais.moves.density import LogDensity
+from probjax_ais.moves.mapped import as_population_move
+from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_untuned_moves
 from probjax_ais.population import exchange
 from probjax_ais.population.particles import count, take
+from probjax_ais.tempering.posterior import PosteriorPath
 
 # These set shapes, so they stay in the program.
 _COUNTS = "num_draws", "num_particles", "batch_size"
-_UNCHECKED = "chunk_size", "place", "counts", "batch_size"
+# A checkpoint resumes whatever these options are.
+_UNCHECKED = "batch_size", "throw", "max_evaluations"
+_MAY_LACK_BUDGET = (
+    Status.OK,
+    Status.STEP_CAP,
+    Status.ZERO_WEIGHTS,
+    Status.HEAVY_TAILS,
+    Status.ROUTES_DISAGREE,
+    Status.UNEXPLORED,
+)
 
 
 class _Harvest(NamedTuple):
@@ -82,13 +96,28 @@ class _Batch:
         readings = {"failed": jnp.sum(harvest.results.status != Status.OK)}
         return harvest, Report(harvest.num_done, harvest.num_done < size, readings)
 
-    def probe(self, harvest: _Harvest) -> jax.Array:
+    def probe(self, harvest: _Harvest) -> Probe:
         def densities(index: jax.Array) -> jax.Array:
             position = take(take(harvest.results.particles, index), 0)
             likelihood = jnp.sum(self.loglikelihood(take(self.datasets, index), position))
             return jnp.stack([jnp.sum(self.logprior(position)), likelihood])
 
-        return jax.lax.map(densities, jnp.arange(7) * harvest.num_done // 7)
+        tried, move = None, self.options.unpack().get("move")
+        if move is not None:
+            row = jnp.argmax(harvest.results.status == Status.OK)
+            dataset, draws = take((self.datasets, harvest.results.particles), row)
+            path = PosteriorPath(self.logprior, pack(partial(self.loglikelihood, dataset)))
+            target = path.at(jnp.asarray(TRIAL_TEMPERATURE), take(draws, 0))
+            tried = try_untuned_moves(as_population_move(move), target, draws)
+        return Probe(jax.lax.map(densities, jnp.arange(7) * harvest.num_done // 7), tried)
+
+
+def _rewind(tolerance: float, harvest: _Harvest) -> _Harvest:
+    """Go back to the first data set that a larger budget may serve better."""
+    is_short = ~(harvest.results.log_evidence_stderr <= tolerance)
+    is_short &= jnp.isin(harvest.results.status, jnp.array(_MAY_LACK_BUDGET))
+    first = jnp.argmax(jnp.append(is_short, True)).astype(jnp.int32)
+    return harvest._replace(num_done=jnp.minimum(harvest.num_done, first))
 
 
 @partial(jax.jit, donate_argnums=1)
@@ -130,7 +159,7 @@ def map_problems(
         An `Inference` whose leaves have a leading axis of m, with no plan.
     """
     check_key(key)
-    given = inspect.signature(infer).bind_partial(**options)
+    chosen, given = dict(options), inspect.signature(infer).bind_partial(**options)
     given.apply_defaults()
     check_budget(
         *map(given.arguments.__getitem__, ("tolerance", "max_evaluations", "num_particles", "plan"))
@@ -149,12 +178,17 @@ def map_problems(
         place=place,
         chunk_size=chunk_size,
     )
-    store = None
-    if checkpoint is not None:
-        settings = {name: x for name, x in fields_of(batch).items() if name not in _UNCHECKED}
-        settings |= {name: x for name, x in batch.counts if name not in _UNCHECKED}
-        probe = partial(placement.compile_at, place, _Batch.probe, batch)
-        store = Checkpoints(checkpoint, "map_problems", checkpoint_seconds, settings, probe)
     style = Style("data sets", count(datasets)) if progress else None
     empty = placement.compile_at(place, _Batch.start, batch)
-    return pace(_advance, batch, empty, style, store).results
+    if checkpoint is None:
+        return pace(_advance, batch, empty, style, None).results
+    arguments = {name: x for name, x in chosen.items() if name not in _UNCHECKED}
+    arguments |= {"key": key, "logprior": logprior, "loglikelihood": loglikelihood}
+    arguments |= {"sample_prior": sample_prior, "datasets": batch.datasets}
+    refuse_trace(batch)
+    budget = float(given.arguments["max_evaluations"])
+    call = Call("map_problems", "max_evaluations", budget, lambda _: arguments)
+    checkpoints = Checkpoints(checkpoint, checkpoint_seconds, call)
+    probe = partial(placement.compile_at, place, _Batch.probe, batch)
+    rewind = partial(placement.compile_at, place, _rewind, given.arguments["tolerance"])
+    return pace_with_checkpoints(_advance, batch, empty, style, checkpoints, probe, rewind).results

@@ -88,17 +88,6 @@ def conclude(brief: Brief, journey: Journey) -> Inference:
     return placement.call_at(brief.place, _conclude, brief, journey)
 
 
-@jax.jit
-def probe(brief: Brief, journey: Journey) -> jax.Array:
-    """Return the prior and likelihood at a few stored particles."""
-
-    def evaluate(brief: Brief, journey: Journey) -> jax.Array:
-        kept = (p.tally.kept.particles for p in (journey.current, journey.waiting) if p is not None)
-        return jnp.concatenate(list(map(brief.setup.problem.probe, kept)))
-
-    return placement.call_at(brief.place, evaluate, brief, journey)
-
-
 def _begin(
     key: jax.Array,
     request: Request,

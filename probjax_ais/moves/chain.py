@@ -13,6 +13,7 @@ from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.moves.batch import Evaluation
 from probjax_ais.moves.density import Density, LogDensity, PlainDensity
 from probjax_ais.moves.ensemble import PopulationMove, Starts, Task
+from probjax_ais.moves.trials import try_moves
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import lift, lower
 
@@ -91,6 +92,10 @@ class Chain:
     def probe(self, state: ChainState, params: PyTree) -> jax.Array:
         """Return the log density at the position."""
         return self.refresh(state).logdensity
+
+    def try_moves(self, state: ChainState, params: PyTree) -> PyTree:
+        """Return what a user's moves do at the position, by which a checkpoint knows them."""
+        return try_moves(self.move, self._task.density, params, lift(state.position))
 
     def explain(self, state: ChainState) -> str:
         """Name the position."""

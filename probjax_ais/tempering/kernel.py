@@ -13,6 +13,7 @@ from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import Status, blame, first_failure, or_else
+from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_moves
 from probjax_ais.population.particles import count, probe_densities, take
 from probjax_ais.tempering import health
 from probjax_ais.tempering.mutation import Mutation
@@ -127,6 +128,12 @@ class Sampler(TemperingStep):
         target, cache = self._locate(state)
         end = self.path.at(jnp.ones_like(state.temperature), cache.anchor)
         return probe_densities([*target.terms, end], state.particles)
+
+    def try_moves(self, state: SamplerState, params: PyTree) -> PyTree:
+        """Return what a user's moves do at a few particles, by which a checkpoint knows them."""
+        temperature = jnp.full_like(state.temperature, TRIAL_TEMPERATURE)
+        target = self.path.at(temperature, self._locate(state)[1].anchor)
+        return try_moves(self.mutation.move, target, params, state.particles)
 
     def explain(self, state: SamplerState) -> str:
         """Say where a run stopped, and name a particle that is to blame."""
