@@ -179,6 +179,13 @@ def test_a_checkpoint_resumes_on_other_devices(stored):
     assert len(result.state.log_weights.sharding.device_set) == 4
 
 
+def test_a_users_move_is_the_same_on_other_devices(tmp_path):
+    settings = {"move": pa.blocks({"x": calls.WALK})}
+    job = partial(run, settings=settings, checkpoint=tmp_path, throw=False)
+    job(cap=2)
+    assert job(cap=4, mesh=jax.make_mesh((4,), ("particles",))).num_steps_taken == 4
+
+
 def test_one_bar_under_vmap_and_jit(capsys):
     results = jax.jit(jax.vmap(partial(run, progress=True)))(jax.random.split(KEY, 3))
     jax.effects_barrier()

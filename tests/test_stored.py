@@ -89,7 +89,7 @@ def test_a_run_goes_on(stored):
 def test_a_diffusion_goes_on(stored):
     folder = stored("run_diffusion")
     with pytest.raises(pa.CheckpointError, match=r"differs in kernel.guide.schedule.t_max"):
-        calls.run_diffusion(0.9, checkpoint=folder)
+        calls.run_diffusion(1.1, checkpoint=folder)
     result = calls.run_diffusion(checkpoint=folder)
     assert result.state.finished and result.num_steps_taken == 4
 

@@ -39,9 +39,9 @@ def main(port, folder, rank):
     interrupted(run, 1, checkpoint=f"{folder}/checkpoint")
     resumed = run(checkpoint=f"{folder}/checkpoint")
     pa.save(f"{folder}/result", resumed)
-    with Store(f"{folder}/result", "save").locked():
-        with pytest.raises(pa.CheckpointError, match="in use"):  # In both processes.
-            pa.save(f"{folder}/result", whole)
+    other_job = Store(f"{folder}/result", "save").locked()
+    with other_job, pytest.raises(pa.CheckpointError, match="in use"):  # In both processes.
+        pa.save(f"{folder}/result", whole)
 
     guide = mixture_prior.guides(pa.VPNoiseSchedule(), 2, 0.5)["default"]
     sampler = pa.diffusion_smc(guide, guide.schedule.times(8))

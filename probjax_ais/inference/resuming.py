@@ -79,7 +79,7 @@ def _read(
         converters = {field: partial(leaves.fill, like) for field, like in templates.items()}
         return codec.decode(trees.get(name), arrays, converters)
 
-    points = jax.eval_shape(_points, blank)
+    points, _ = placement.compile_at.eval_shape(brief.place, _points_and_learned, fresh)
     if list(map(leaves.type_of, decode("points"))) != list(
         map(leaves.type_of, leaves.in_order(points))
     ):

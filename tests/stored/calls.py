@@ -27,6 +27,8 @@ SCHEDULE = np.linspace(0, 1, 9, dtype="f4")[1:]
 # Of `infer`, whose two parameters are independent: a normal mean, and a rate with 30 events in 10.
 LOG_Z = -np.log(2 * np.pi * 1.01) / 2 - 1 / 2.02 + np.log(np.arange(1, 31)).sum() - 31 * np.log(11)
 SMALL_BUDGET = 3000
+# Written out, since another version of JAX rounds `schedule.times(4)` otherwise.
+TIMES = np.array([1.0, 0.7223325, 0.3046315, 0.03168643, 0.001], "f4")
 
 
 def logprior(p):
@@ -115,7 +117,7 @@ def standard(x):
 def run_diffusion(t_max=1.0, **options):
     schedule = pa.VPNoiseSchedule(t_max=t_max)
     guide = pa.score_guide(standard, schedule, (2,), num_components=4, num_warmup_rounds=2)
-    kernel = pa.diffusion_smc(guide, schedule.times(4))
+    kernel = pa.diffusion_smc(guide, TIMES)
     return pa.run(KEY, kernel, kernel.init(KEY, 32), None, 4, throw=False, **options)
 
 
