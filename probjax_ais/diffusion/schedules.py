@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais.core.checks import check_count, check_values, is_traced
-from probjax_ais.core.packing import Methods
+from probjax_ais.core.packing import Code, Packed, call_method, pack
 from probjax_ais.core.pytrees import pytree_dataclass
 
 _TABLE_SIZE = 2048
@@ -228,8 +228,8 @@ def _check_range(name: str, low: Any, high: Any, strict: bool = True) -> None:
 
 def as_input(schedule: NoiseSchedule) -> NoiseSchedule:
     """Return a schedule that can be an argument of a compiled program."""
-    methods = Methods.of(schedule, "scales", "level", "has_time")
-    return schedule if methods is schedule else _Own(schedule.t_min, schedule.t_max, methods)
+    code = pack(schedule)
+    return schedule if isinstance(code, Packed) else _Own(schedule.t_min, schedule.t_max, code)
 
 
 @pytree_dataclass
@@ -238,13 +238,13 @@ class _Own(NoiseSchedule):
 
     t_min: Any
     t_max: Any
-    methods: Methods
+    code: Code
 
     def scales(self, t: ArrayLike) -> tuple[ArrayLike, ArrayLike]:
-        return self.methods.scales(t)
+        return call_method(self.code, "scales", t)
 
     def level(self, t: ArrayLike) -> Level:
-        return self.methods.level(t)
+        return call_method(self.code, "level", t)
 
     def has_time(self, t: jax.Array) -> jax.Array:
-        return self.methods.has_time(t)
+        return call_method(self.code, "has_time", t)

@@ -84,6 +84,7 @@ def _outline(program: Program) -> _Outline:
     return found[0]
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class NumPyroModel:
     """What `from_numpyro` returns. It unpacks to `logprior, loglikelihood, sample_prior`.
 
@@ -91,9 +92,9 @@ class NumPyroModel:
     positive `scale`, is held in unconstrained coordinates as `"scale (unconstrained)"`.
     """
 
-    def __init__(self, program: Program, outline: _Outline, fault: jax.Array | float) -> None:
-        self._program, self._outline = program, outline
-        self._fault = fault  # NaN, if a check failed under a trace.
+    _program: Program
+    _outline: _Outline
+    _fault: jax.Array | float  # NaN, if a check failed under a trace.
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.logprior, self.loglikelihood, self.sample_prior))
