@@ -138,7 +138,7 @@ def score() -> None:
         sampler = pa.diffusion_smc(guide, times)
         state = sampler.init(KEY, size)
         plain = jax.jit(partial(plain_score_smc, bimodal), static_argnums=(2, 3))
-        theirs = partial(plain, state.ledger.memory, times, size, num_inner, KEY)
+        theirs = partial(plain, state.bookkeeping.memory, times, size, num_inner, KEY)
         ours = partial(pa.run, KEY, sampler, state, None, 20)
         print(
             f"| {dimension} | {size} | {num_inner} | {ratio(ours, theirs)} "

@@ -9,7 +9,7 @@ from .core.contract import Adaptor, Kernel
 from .core.result import Result
 from .core.run import run
 from .core.status import InferenceError, Status
-from .core.store import CheckpointError
+from .densities.paths import Target, geometric_path
 from .densities.unconstrained import Reference
 from .diagnostics.expectation import expectation
 from .diagnostics.population import PopulationDiagnostics, population_diagnostics
@@ -37,6 +37,7 @@ from .inference.plan import Plan
 from .inference.priors import Prior, prior
 from .inference.result import Inference
 from .inference.update import update
+from .io.errors import CheckpointError
 from .moves.blocks import blocks
 from .moves.crank_nicolson import PcnParams, pcn
 from .moves.custom import custom_move
@@ -50,7 +51,6 @@ from .moves.slice import slice_sampler
 from .reranking.api import certified_rerank
 from .reranking.certificate import Reranking
 from .storage import load, save
-from .tempering.paths import Target, geometric_path
 from .tempering.samplers import ais, smc
 from .tempering.state import SamplerInfo, SamplerState
 

@@ -15,7 +15,7 @@ from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure, or_else
-from probjax_ais.moves.density import LogDensity
+from probjax_ais.densities.density import LogDensity
 from probjax_ais.moves.ensemble import Move, Starts
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise

@@ -5,7 +5,7 @@ import pytest
 
 import probjax_ais as pa
 from benchmarks import models
-from probjax_ais.population import halves
+from probjax_ais.population import cross_fitting
 from tests.helpers import KEY, assert_evidence, normal_prior, replicate
 
 
@@ -34,7 +34,7 @@ def test_each_half_gets_the_other_halfs_covariance():
     first, second = rng.normal(size=(2, 501, 3)) @ rng.normal(size=(2, 3, 3))
     params = fit(np.vstack([first, second[:-1]]), inverse_mass_matrix=np.eye(3))
     for half, other in enumerate([second[:-1], first]):
-        used = halves.params_for(params, half).inverse_mass_matrix
+        used = cross_fitting.params_for(params, half).inverse_mass_matrix
         np.testing.assert_allclose(used, np.cov(other.T, ddof=0), rtol=1e-3)
 
 

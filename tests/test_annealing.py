@@ -150,7 +150,7 @@ def test_bad_arguments_are_named():
     kernel, draws = decay(1.0), jnp.ones(8)
     resampler = pa.smc(exponential_prior, lambda x: -x, move=STAY)
     state = kernel.init(KEY, draws)
-    resampled = state._replace(ledger=state.ledger._replace(has_resampled=True))
+    resampled = state._replace(bookkeeping=state.bookkeeping._replace(has_resampled=True))
     calls = {
         "smc, which resamples": lambda: pa.terminal_chains(KEY, resampler, state, None, 1, abs),
         "has been resampled": lambda: pa.terminal_chains(KEY, kernel, resampled, None, 1, abs),

@@ -14,7 +14,7 @@ from jax.tree_util import Partial
 import probjax_ais as pa
 from benchmarks import mixture_prior as prior
 from probjax_ais.neural import DiffusionModel, diffusion_guide
-from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, means
+from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, compilations, means
 
 VP = pa.VPNoiseSchedule()
 SCHEDULES = {"VP": VP, "VE": pa.VENoiseSchedule(), "discrete": pa.DiscreteNoiseSchedule.cosine()}
@@ -149,10 +149,8 @@ class EquinoxNet(eqx.Module):
 
 def test_functions_and_modules_agree_and_their_weights_are_params():
     schedule, layer = SCHEDULES["discrete"], eqx.nn.Linear(2, 2, key=KEY)
-    traces = []
 
     def plain(params, x, t):
-        traces.append(x.shape)
         return jnp.tanh(params[0] @ x + params[1])
 
     def run(model, params=None):
@@ -167,9 +165,10 @@ def test_functions_and_modules_agree_and_their_weights_are_params():
     linen = make(LinenNet(), params=variables, batched=True)
     np.testing.assert_allclose(run(linen), expected, atol=1e-4)
 
-    traces.clear()
-    doubled = run(make(plain), (2 * layer.weight, 2 * layer.bias))
-    assert not traces and not np.allclose(doubled, expected, atol=0.1)
+    weights = 2 * layer.weight, 2 * layer.bias
+    with compilations() as compiled:
+        doubled = run(make(plain), weights)
+    assert not compiled and not np.allclose(doubled, expected, atol=0.1)
     params = jax.tree.map(lambda leaf: 2 * leaf, module.params)
     np.testing.assert_allclose(run(module, params), doubled, atol=1e-4)
 

@@ -17,6 +17,7 @@ from tests.helpers import (
     Spy,
     assert_estimates,
     assert_evidence,
+    compilations,
     exact_g_draw,
     exponential_prior,
     exponentials,
@@ -247,19 +248,14 @@ def test_large_constant_in_the_likelihood():
 
 
 def test_new_data_does_not_recompile():
-    traces = []
-
-    def loglikelihood(y, x):
-        traces.append(y)
-        return norm.logpdf(y, x)
-
     errors, counts = [], []
     for seed, y in enumerate(np.linspace(-3, 3, 100).tolist()):
-        kernel = pa.smc(normal_prior, Partial(loglikelihood, y), move=pa.hmc(4), target_ess=0.8)
-        result = sample(kernel, normals(2048), key=jax.random.key(seed), cap=50 + seed)
+        kernel = pa.smc(normal_prior, Partial(norm.logpdf, y), move=pa.hmc(4), target_ess=0.8)
+        with compilations() as compiled:
+            result = sample(kernel, normals(2048), key=jax.random.key(seed), cap=50 + seed)
         errors.append(result.log_evidence + np.log(4 * np.pi) / 2 + y**2 / 4)
-        counts.append(len(traces))
-    assert counts[0] == counts[-1]
+        counts.append(len(compiled))
+    assert counts[0] and not any(counts[1:])
     assert_estimates(np.exp(errors), 1.0, 0.003)
 
 

@@ -3,7 +3,6 @@
 Compiling it is slow, so the models here are branches of one function and share one program.
 """
 
-import itertools
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,7 +16,7 @@ from jax.tree_util import Partial
 from scipy import integrate, special, stats
 
 import probjax_ais as pa
-from tests.helpers import G_LOG_Z, KEY, assert_estimates, normal_prior, observe_two
+from tests.helpers import G_LOG_Z, KEY, assert_estimates, compilations, normal_prior, observe_two
 
 SCALES = np.array([1e-6, 1.0, 1e4], np.float32)
 
@@ -140,7 +139,6 @@ CASES |= {
     "NaN gradient": Case(with_nan_gradient, SHARP),
     "infinite evidence": Case(lambda x: 0.5 * x[0] ** 2),
 }
-traces = itertools.count()
 
 
 def logprior(index, x):
@@ -148,7 +146,6 @@ def logprior(index, x):
 
 
 def loglikelihood(index, x):
-    next(traces)
     return jax.lax.switch(index, [case.loglikelihood for case in CASES.values()], x)
 
 
@@ -220,10 +217,11 @@ def test_easy_model_needs_no_pilot_and_a_sharp_one_gets_a_reference():
 
 def test_new_data_and_numbers_do_not_recompile():
     infer("G")
-    before = next(traces)
-    infer("sharp", 1, tolerance=1, max_evaluations=10**6, on_nan="reject")
-    assert_right(infer("sharp", max_evaluations=np.inf), "sharp")
-    assert next(traces) == before + 1
+    with compilations() as compiled:
+        infer("sharp", 1, tolerance=1, max_evaluations=10**6)
+        result = infer("sharp", max_evaluations=np.inf)
+    assert_right(result, "sharp")
+    assert not compiled
 
 
 @pytest.mark.parametrize("name", ["G", "piled at a bound", "half normal"])

@@ -96,7 +96,7 @@ class TestOneProgram:
     def test_failures(self, kind, status):
         result = sample(Partial(plane, kind, ring(24)))
         assert result.status == pa.Status[status] and not np.isfinite(result.log_evidence)
-        assert status != "INVALID_DENSITY" or result.state.ledger.offender[0] > 1
+        assert status != "INVALID_DENSITY" or result.state.bookkeeping.offender[0] > 1
 
 
 def test_batches_of_scalars_and_nan_as_zero():

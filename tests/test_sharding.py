@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 import probjax_ais as pa
 from benchmarks import mixture_prior
 from probjax_ais.core import placement
-from probjax_ais.population import halves
+from probjax_ais.population import cross_fitting
 from probjax_ais.population.particles import take
 from tests.helpers import G_LOG_Z, KEY, Spy, exact_g_draw, linear, normal_prior, observe_two
 
@@ -59,7 +59,10 @@ def test_resampling_is_that_of_one_device_wherever_the_weight_lies(scheme):
 @pytest.mark.parametrize("count", [3, 8])
 def test_halves_are_those_of_one_device(count):
     place, values = placement.choose(mesh_of((count,), AUTO), 48), np.arange(96).reshape(2, 48)
-    both = lambda x: (halves.split(x, 1), halves.join(halves.split(x, 1), 48, 1))
+    both = lambda x: (
+        cross_fitting.split(x, 1),
+        cross_fitting.join(cross_fitting.split(x, 1), 48, 1),
+    )
     split, joined = placement.jit_at(place, both, placement.spread(place, values))
     np.testing.assert_array_equal(split, np.split(values, 2, axis=1))
     np.testing.assert_array_equal(joined, values)

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 from jax.scipy import stats
 
-from probjax_ais.moves.batch import Columns
+from probjax_ais.densities.batch import Columns
+from probjax_ais.densities.full_support import has_full_support
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.particles import lift, lower
 from probjax_ais.population.rewriting import map_model
-from probjax_ais.tempering.full_support import has_full_support
 
 
 def call_rewritten(fn, x):

@@ -71,6 +71,12 @@ def unless_on_host[Function: Callable[..., Any]](
     return decorate
 
 
+def finite_or_zero(array: jax.Array) -> jax.Array:
+    """Put zero in place of each entry that is not finite."""
+    is_finite = xp.isfinite(array)
+    return array if _mode.is_host and is_finite.all() else xp.where(is_finite, array, 0)
+
+
 def as_float(array: Any) -> jax.Array:
     """Return `array` in JAX's default float dtype."""
     return xp.asarray(array, float)
@@ -113,15 +119,6 @@ def solve_lower(root: jax.Array, right: jax.Array) -> jax.Array:
     # SciPy has a triangular solver, but takes longer to import than a small model to fit.
     scales = np.abs(np.diag(root))[:, None]
     return xp.linalg.solve(root / scales, right / scales)
-
-
-def erfinv(x: jax.Array) -> jax.Array:
-    """Invert the error function."""
-    if not _mode.is_host:
-        return jax.lax.erf_inv(x)
-    from scipy import special
-
-    return special.erfinv(x)
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from probjax_ais._jax.arrays import (
 )
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, fields_of, get_field, replace_params
-from probjax_ais.population import halves, moments, weights
+from probjax_ais.population import cross_fitting, moments, weights
 from probjax_ais.population.layout import Layout
 
 _LOG2_GAP_OF_STANDARD_NORMAL = -np.euler_gamma / math.log(4)
@@ -87,9 +87,9 @@ def _fit_population(
             "log Z. Add half_factors=jnp.stack([jnp.eye(d)] * 2) to the params, and the "
             "sampler gives each half of the population the other half's matrix."
         )
-    both = halves.split(columns, axis=1), halves.split_weights(relative)
+    both = cross_fitting.split(columns, axis=1), cross_fitting.split_weights(relative)
     covariances = jax.vmap(moments.covariance, (0, 0, None))(*both, jnp.diag(old))
-    params = halves.cross_fit(params, covariances.astype(old.dtype))
+    params = cross_fitting.cross_fit(params, covariances.astype(old.dtype))
     if "half_shifts" in fields_of(params):
-        params = halves.cross_fit_means(params, jax.vmap(moments.mean)(*both))
+        params = cross_fitting.cross_fit_means(params, jax.vmap(moments.mean)(*both))
     return None, params

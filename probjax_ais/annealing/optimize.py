@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from probjax_ais.annealing.checks import check_ais
-from probjax_ais.annealing.survey import anneal
+from probjax_ais.annealing.pilot import anneal
 from probjax_ais.core.checks import check_count, check_key, check_narrowing
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, keep_order, pack, pack_function

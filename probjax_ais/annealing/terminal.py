@@ -69,15 +69,17 @@ def terminal_chains(
     """
     if not isinstance(state, SamplerState):
         raise TypeError(f"state must be a result's state, but got a {type(state).__name__}.")
-    if not is_traced(state.ledger) and jnp.any(state.ledger.has_resampled):
+    if not is_traced(state.bookkeeping) and jnp.any(state.bookkeeping.has_resampled):
         raise ValueError("state has been resampled, so its particles are not independent runs.")
     chains = _Chains(check_ais(kernel), pack_function("fn", fn))
     num_steps = check_count("num_steps", num_steps)
-    last = run(key, chains, _Tally(state, None, jnp.int32(0)), params, num_steps, throw=throw).state
+    last = run(
+        key, chains, _Averages(state, None, jnp.int32(0)), params, num_steps, throw=throw
+    ).state
     return _summarize(last)
 
 
-class _Tally(NamedTuple):
+class _Averages(NamedTuple):
     state: SamplerState
     means: PyTree
     num_states: jax.Array
@@ -88,22 +90,22 @@ class _Chains:
     sampler: Sampler
     fn: Code
 
-    def refresh(self, tally: _Tally) -> _Tally:
+    def refresh(self, averages: _Averages) -> _Averages:
         # A run that has failed stays failed.
-        state = self.sampler.refresh(tally.state)._replace(status=tally.state.status)
-        return _Tally(state, self._observe(state), jnp.int32(1))
+        state = self.sampler.refresh(averages.state)._replace(status=averages.state.status)
+        return _Averages(state, self._observe(state), jnp.int32(1))
 
-    def step(self, key: jax.Array, tally: _Tally, params: PyTree) -> tuple[_Tally, None]:
-        state, _ = self.sampler.step(key, tally.state, params, tally.state.temperature)
-        size = tally.num_states + 1
-        means = jax.tree.map(lambda m, x: m + (x - m) / size, tally.means, self._observe(state))
-        return _Tally(state, means, size), None
+    def step(self, key: jax.Array, averages: _Averages, params: PyTree) -> tuple[_Averages, None]:
+        state, _ = self.sampler.step(key, averages.state, params, averages.state.temperature)
+        size = averages.num_states + 1
+        means = jax.tree.map(lambda m, x: m + (x - m) / size, averages.means, self._observe(state))
+        return _Averages(state, means, size), None
 
-    def status(self, tally: _Tally) -> jax.Array:
-        return tally.state.status
+    def status(self, averages: _Averages) -> jax.Array:
+        return averages.state.status
 
-    def finalize(self, tally: _Tally) -> _Tally:
-        return tally._replace(state=self.sampler.finalize(tally.state))
+    def finalize(self, averages: _Averages) -> _Averages:
+        return averages._replace(state=self.sampler.finalize(averages.state))
 
     def _observe(self, state: SamplerState) -> PyTree:
         live = weights.without_zeros(state.particles, state.log_weights)
@@ -112,11 +114,11 @@ class _Chains:
 
 
 @jax.jit
-def _summarize(tally: _Tally) -> TerminalEstimate:
-    state, relative = tally.state, weights.relative(tally.state.log_weights)
-    is_sound = (state.status == Status.OK) & ~state.ledger.has_resampled
-    mean = weights.average(tally.means, relative)
-    squares = jax.tree.map(lambda x, m: jnp.abs(x - m[None]) ** 2, tally.means, mean)
+def _summarize(averages: _Averages) -> TerminalEstimate:
+    state, relative = averages.state, weights.relative(averages.state.log_weights)
+    is_sound = (state.status == Status.OK) & ~state.bookkeeping.has_resampled
+    mean = weights.average(averages.means, relative)
+    squares = jax.tree.map(lambda x, m: jnp.abs(x - m[None]) ** 2, averages.means, mean)
     # One less than the effective number of runs, so that a single heavy run gives no bar.
     degrees = len(relative) * weights.ess(state.log_weights) - 1
     stderr = jax.tree.map(lambda v: jnp.sqrt(v / degrees), weights.average(squares, relative**2))

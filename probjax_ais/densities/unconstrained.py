@@ -14,8 +14,8 @@ from probjax_ais._jax.arrays import (
 from probjax_ais.core.compilation import call_often
 from probjax_ais.core.packing import Code
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.densities.density import scalar
 from probjax_ais.densities.supports import Support
-from probjax_ais.moves.density import scalar
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise, as_keys
 from probjax_ais.population.particles import is_real

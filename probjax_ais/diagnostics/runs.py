@@ -72,7 +72,7 @@ def as_runs(results: Any, name: str = "result") -> list[Run]:
     population = results.state if isinstance(results, Result) else results
     # A bare state does not say whether its run finished.
     if not (hasattr(population, "particles") and hasattr(results, "log_evidence")) or hasattr(
-        results, "ledger"
+        results, "bookkeeping"
     ):
         raise TypeError(
             f"{name} must be a result of infer, or of run with smc, ais or diffusion_smc; or be a "

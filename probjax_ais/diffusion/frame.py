@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax.scipy.linalg import solve_triangular
 
 from probjax_ais._jax.arrays import product
-from probjax_ais.diffusion.mixture import Mixture
+from probjax_ais.diffusion.mixture import GaussianMixture
 
 # Beyond this, a shear would cost far more than the mixture, and the draws could not fix it.
 _MAX_COORDINATES = 256
@@ -42,8 +42,8 @@ class Frame(NamedTuple):
 
 
 def straighten(
-    frame: Frame, mixture: Mixture, draws: jax.Array, shares: jax.Array
-) -> tuple[Frame, Mixture]:
+    frame: Frame, mixture: GaussianMixture, draws: jax.Array, shares: jax.Array
+) -> tuple[Frame, GaussianMixture]:
     """Centre the frame on the mixture, and shear it to remove the correlation of weighted draws.
 
     `draws`, of shape (d, n), are in units of their own components' scales; `shares` sum to 1.

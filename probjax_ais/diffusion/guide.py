@@ -11,9 +11,9 @@ from probjax_ais.core.derivatives import refuse_derivatives_in
 from probjax_ais.core.packing import call_method, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.recording import users_precision
+from probjax_ais.densities.density import LogDensity, scalar
 from probjax_ais.diffusion.schedules import Level, NoiseSchedule, check_schedule
-from probjax_ais.diffusion.steering import Move, Outlook, Scene, Steering, as_shape
-from probjax_ais.moves.density import LogDensity, scalar
+from probjax_ais.diffusion.steering import Outlook, Scene, Steering, Transition, as_shape
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.rewriting import map_model
 
@@ -90,10 +90,12 @@ class Guide(Steering):
 
     def start(
         self, key: jax.Array, level: Level, num_particles: int, batch_size: int | None
-    ) -> tuple[Move, None]:
+    ) -> tuple[Transition, None]:
         """Draw from the noised law of standard normal data."""
         draws = self._normal(Noise.of(key, num_particles))
-        return Move(jnp.hypot(level.signal, level.noise) * draws, jnp.zeros(num_particles)), None
+        return Transition(
+            jnp.hypot(level.signal, level.noise) * draws, jnp.zeros(num_particles)
+        ), None
 
     def look(self, noise: Noise, scene: Scene, particles: jax.Array) -> Outlook:
         """Call `predict` once for each particle."""
@@ -119,23 +121,23 @@ class Guide(Steering):
                 error.add_note("For a twist that has no gradient, pass use_gradient=False.")
             raise
 
-    def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
+    def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Transition:
         """Take the model's reverse step, shifted along the gradient."""
         (start, end), kept = scene.stride, scene.stride.kept
         mean = end.signal * (kept * particles / start.signal + (1 - kept) * hints.denoised)
         spread = jnp.sqrt(1 - kept) * (end.noise if self.variance == "posterior" else start.noise)
         draws, size = self._normal(noise), len(particles)
         if hints.gradient is None:
-            return Move(mean + spread * draws, jnp.zeros(size))
+            return Transition(mean + spread * draws, jnp.zeros(size))
         shift = _tame((spread * start.signal / end.signal) * hints.gradient.reshape(size, -1))
         log_ratio = -jnp.sum(shift * (draws.reshape(size, -1) + shift / 2), axis=1)
-        return Move(mean + spread * (draws + shift.reshape(draws.shape)), log_ratio)
+        return Transition(mean + spread * (draws + shift.reshape(draws.shape)), log_ratio)
 
-    def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
+    def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Transition:
         """Take the last step, and weigh by the potential."""
         ends, log_ratio = self.advance(noise, scene, particles, hints)
         refuse_derivatives_in(self.log_potential, ends[0])
-        return Move(ends, log_ratio + self._potentials(ends, scene))
+        return Transition(ends, log_ratio + self._potentials(ends, scene))
 
     def _potentials(self, points: jax.Array, scene: Scene) -> jax.Array:
         return map_model(scalar("The potential", self.log_potential), points, scene.batch_size)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from probjax_ais.diffusion.mixture import Mixture
+from probjax_ais.diffusion.mixture import GaussianMixture
 from probjax_ais.population.fusion import materialise
 from probjax_ais.population.noise import Noise
 
@@ -22,14 +22,14 @@ class Belief(NamedTuple):
         log_marginal: The log density of `noisy`, shape (n,).
     """
 
-    mixture: Mixture
+    mixture: GaussianMixture
     noisy: jax.Array
     blur: jax.Array
     shares: jax.Array
     log_marginal: jax.Array
 
     @classmethod
-    def of(cls, mixture: Mixture, noisy: jax.Array, blur: jax.Array) -> "Belief":
+    def of(cls, mixture: GaussianMixture, noisy: jax.Array, blur: jax.Array) -> "Belief":
         """Condition `mixture` on the points `noisy`."""
         log_joint = mixture.blurred(blur).log_joint(noisy)
         log_marginal = jax.nn.logsumexp(log_joint, axis=0)

@@ -13,7 +13,7 @@ from probjax_ais.population.noise import Noise
 _UNROLLED_COORDINATES = 16
 
 
-class Mixture(NamedTuple):
+class GaussianMixture(NamedTuple):
     """k components in d coordinates. Points are the columns of a (d, n) matrix.
 
     Attributes:
@@ -38,7 +38,7 @@ class Mixture(NamedTuple):
         squares = self.scales**2 + (self.means - mean) ** 2
         return mean, jnp.sqrt(jnp.sum(shares * squares, axis=1, keepdims=True))
 
-    def blurred(self, blur: jax.Array) -> "Mixture":
+    def blurred(self, blur: jax.Array) -> "GaussianMixture":
         """Return the law of a draw plus normal noise, with deviations `blur` of shape (d, 1)."""
         return self._replace(scales=jnp.hypot(self.scales, blur))
 

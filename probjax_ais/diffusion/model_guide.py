@@ -5,10 +5,10 @@ import jax.numpy as jnp
 
 from probjax_ais.core.packing import Code, UserCode, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.densities.density import LogDensity, scalar
 from probjax_ais.diffusion.guide import Guide, Hints
 from probjax_ais.diffusion.model import DiffusionModel
 from probjax_ais.diffusion.steering import Outlook, Scene
-from probjax_ais.moves.density import LogDensity, scalar
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import take
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.diffusion.frame import Frame, straighten
-from probjax_ais.diffusion.mixture import Mixture
+from probjax_ais.diffusion.mixture import GaussianMixture
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
 
@@ -28,18 +28,18 @@ _SPARE_OVERLAP = 0.2
 _LONE_OVERLAP = 1e-4
 
 
-class Fit(NamedTuple):
+class Warmup(NamedTuple):
     """A mixture that is close to the target in some frame, a rough log Z, and a count of modes."""
 
     frame: Frame
-    mixture: Mixture
+    mixture: GaussianMixture
     log_mass: jax.Array
     num_modes: jax.Array
 
 
 def refit(
-    noise: Noise, log_target: Callable[[jax.Array], jax.Array], fit: Fit, alone: jax.Array
-) -> tuple[Fit, jax.Array, jax.Array]:
+    noise: Noise, log_target: Callable[[jax.Array], jax.Array], fit: Warmup, alone: jax.Array
+) -> tuple[Warmup, jax.Array, jax.Array]:
     """Return the next fit; and for each component, whether it saw no mass and how spare it is.
 
     If `alone`, the components ignore each other.
@@ -68,7 +68,9 @@ def refit(
     shifts = jnp.sum(shares * draws, axis=2)
     # The spread is about the old mean, so that a component widens as long as it travels.
     stretches = jnp.sqrt(1 + rates * (jnp.sum(shares * draws**2, axis=2) - 1))
-    new = Mixture(log_shares, old.means + old.scales * rates * shifts, old.scales * stretches)
+    new = GaussianMixture(
+        log_shares, old.means + old.scales * rates * shifts, old.scales * stretches
+    )
     residuals = (draws - shifts[..., None]).reshape(size, -1)
     frame, new = straighten(fit.frame, new, residuals, shares.ravel() / jnp.sum(shares))
 
@@ -77,7 +79,7 @@ def refit(
     has_settled = jax.vmap(weights.ess)(log_ratios) > _KEPT_ESS
     num_modes = jnp.sum(matters & (overlap < _LONE_OVERLAP), dtype=jnp.int32)
     spareness = jnp.where(has_settled & ~matters, 1, overlap - _SPARE_OVERLAP)
-    return Fit(frame, new, jax.nn.logsumexp(log_masses), num_modes), is_lost, spareness
+    return Warmup(frame, new, jax.nn.logsumexp(log_masses), num_modes), is_lost, spareness
 
 
 def _flatten(log_ratios: jax.Array) -> jax.Array:

@@ -28,9 +28,9 @@ from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
 from probjax_ais.core.status import Status, blame, first_failure, or_else
 from probjax_ais.diffusion.schedules import as_input
-from probjax_ais.diffusion.state import DiffusionInfo, DiffusionState, Ledger
+from probjax_ais.diffusion.state import Bookkeeping, DiffusionInfo, DiffusionState
 from probjax_ais.diffusion.steering import Scene, Steering, Stride
-from probjax_ais.diffusion.step import Outcome, idle_info, keep_last_good, take_step
+from probjax_ais.diffusion.step import Outcome, idle_info, take_step
 from probjax_ais.population import weights
 from probjax_ais.population.particles import probe_densities, take
 from probjax_ais.population.resampling import Scheme, systematic
@@ -80,7 +80,7 @@ class DiffusionSampler:
         A state that is finished or has failed comes back unchanged.
         """
         return placement.jit_at(
-            state.ledger.placement, DiffusionSampler._step, self, check_key(key), state, params
+            state.bookkeeping.placement, DiffusionSampler._step, self, check_key(key), state, params
         )
 
     @compiled
@@ -90,7 +90,7 @@ class DiffusionSampler:
         index = jnp.minimum(jnp.sum(self.times >= state.time), len(self.times) - 1)
         stride = Stride(guide.schedule.level(state.time), guide.schedule.level(self.times[index]))
         params = guide.default_params() if params is None else params
-        scene = Scene(params, state.ledger.memory, stride, self.batch_size, self.reject_nan)
+        scene = Scene(params, state.bookkeeping.memory, stride, self.batch_size, self.reject_nan)
         running = (state.status == Status.OK) & ~state.finished
         idle = state, idle_info(state)
 
@@ -98,8 +98,8 @@ class DiffusionSampler:
             # A run that is continued may be given the same key again.
             own_key = jax.random.fold_in(key, index)
             is_last = index == len(self.times) - 1
-            new, info = take_step(own_key, state, guide, scene, self.selection, is_last)
-            return select(for_this_member(running), (keep_last_good(state, new), info), idle)
+            outcome = take_step(own_key, state, guide, scene, self.selection, is_last)
+            return select(for_this_member(running), outcome, idle)
 
         return refuse_derivatives(jax.lax.cond(anywhere_in_batch(running), advance, lambda: idle))
 
@@ -112,7 +112,7 @@ class DiffusionSampler:
         """Clear a failure that other params may mend, and check that the times suit the state."""
         if not isinstance(state, DiffusionState):
             raise TypeError(f"state must come from kernel.init, but got a {type(state).__name__}.")
-        status = self._readiness(state.time, state.ledger.memory)
+        status = self._readiness(state.time, state.bookkeeping.memory)
         return state._replace(status=jnp.where(state.finished, state.status, status))
 
     def status(self, state: DiffusionState) -> jax.Array:
@@ -133,7 +133,7 @@ class DiffusionSampler:
         """Say where a run stopped, and name a particle that is to blame."""
         state = jax.device_get(state)
         details = f"It stopped at time {state.time!s}, on a grid of {len(self.times) - 1} steps."
-        return f"{details} {blame(state.status, state.ledger.offender)}"
+        return f"{details} {blame(state.status, state.bookkeeping.offender)}"
 
     @partial(compiled, static_argnums=3)
     def _init(self, key: jax.Array, place: Placement | None, size: int) -> DiffusionState:
@@ -156,7 +156,7 @@ class DiffusionSampler:
             finished=jnp.array(False),
             status=self._readiness(time, memory),
             nan_share=zero,
-            ledger=Ledger(
+            bookkeeping=Bookkeeping(
                 -move.log_factors, zero, take(move.particles, 0), memory, placement.current()
             ),
         )

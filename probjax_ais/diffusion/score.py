@@ -18,13 +18,13 @@ from probjax_ais.core.derivatives import refuse_derivatives_in
 from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure
+from probjax_ais.densities.batch import Columns
+from probjax_ais.densities.density import LogDensity, nan_as_zero, scalar
 from probjax_ais.diffusion.inner import Belief, Sums, sample_inner
-from probjax_ais.diffusion.refitting import Fit
+from probjax_ais.diffusion.refitting import Warmup
 from probjax_ais.diffusion.schedules import Level, NoiseSchedule, check_schedule
-from probjax_ais.diffusion.steering import Move, Outlook, Scene, Steering, as_shape
+from probjax_ais.diffusion.steering import Outlook, Scene, Steering, Transition, as_shape
 from probjax_ais.diffusion.warmup import warm_up
-from probjax_ais.moves.batch import Columns
-from probjax_ais.moves.density import LogDensity, nan_as_zero, scalar
 from probjax_ais.population import exchange
 from probjax_ais.population.fusion import sum_rows
 from probjax_ais.population.layout import Layout
@@ -38,12 +38,12 @@ class Hints(NamedTuple):
     """How far each clean point lies from the mixture's guess, and one draw of it."""
 
     shift: jax.Array
-    last_move: Move
+    last_move: Transition
 
 
 @pytree_dataclass
 class ScoreGuide(Steering):
-    """The guide that `score_guide` returns. Its memory is the `Fit` of the warm-up."""
+    """The guide that `score_guide` returns. Its memory is the `Warmup` of the warm-up."""
 
     log_target: Code
     schedule: NoiseSchedule
@@ -56,7 +56,7 @@ class ScoreGuide(Steering):
 
     def start(
         self, key: jax.Array, level: Level, num_particles: int, batch_size: int | None
-    ) -> tuple[Move, Fit]:
+    ) -> tuple[Transition, Warmup]:
         """Fit the mixture, and draw from it under noise."""
         fit_key, draw_key = jax.random.split(key)
         location, scale = self.location.reshape(-1, 1), self.scale.reshape(-1, 1)
@@ -66,13 +66,13 @@ class ScoreGuide(Steering):
         )
         blurred = fit.mixture.blurred(_blur(fit, level))
         noisy = blurred.draw(Noise.of(draw_key, num_particles))
-        return Move(self._particles(fit, level, noisy), -blurred.logdensity(noisy)), fit
+        return Transition(self._particles(fit, level, noisy), -blurred.logdensity(noisy)), fit
 
     def functions(self, params: None, time: jax.Array) -> list[Callable[[jax.Array], Any]]:
         """Return the target."""
         return [self.log_target]
 
-    def status(self, memory: Fit) -> jax.Array:
+    def status(self, memory: Warmup) -> jax.Array:
         """Fail if so many components have a mode to themselves that others may have none."""
         is_crowded = memory.num_modes > max(self.num_components // 2, 2)
         return first_failure({Status.TOO_MANY_MODES: is_crowded})
@@ -97,10 +97,12 @@ class ScoreGuide(Steering):
         shift = jnp.exp(log_trimmed - log_padded) * _correction(sums, variance, self.num_inner)
         log_estimate = belief.log_marginal + log_total - math.log(self.num_inner)
         log_estimate = jnp.where(sums.fault == 0, log_estimate, sums.fault)
-        last_move = Move(self._layout.from_columns(fit.frame.to_outer(sums.pick)), log_estimate)
+        last_move = Transition(
+            self._layout.from_columns(fit.frame.to_outer(sums.pick)), log_estimate
+        )
         return Outlook(log_twist, Hints(jnp.where(jnp.isfinite(shift), shift, 0).T, last_move))
 
-    def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
+    def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Transition:
         """Take the mixture's exact reverse step, shifted, and weigh by the forward step."""
         fit, (start, end), kept = scene.memory, scene.stride, scene.stride.kept
         belief = self._belief(fit, start, particles)
@@ -115,9 +117,9 @@ class ScoreGuide(Steering):
         unshifted = belief.noisy + forward * step
         log_marginal = fit.mixture.blurred(belief.blur * jnp.sqrt(kept)).logdensity(unshifted)
         log_ratio = belief.log_marginal - log_marginal - sum_rows(shift * (step + shift / 2))
-        return Move(self._particles(fit, end, unshifted + forward * shift), log_ratio)
+        return Transition(self._particles(fit, end, unshifted + forward * shift), log_ratio)
 
-    def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Move:
+    def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Transition:
         """Move to one of the inner draws, which lies in the support however narrow that is."""
         refuse_derivatives_in(self.log_target, particles[0])
         return hints.last_move
@@ -136,15 +138,15 @@ class ScoreGuide(Steering):
 
         return evaluate
 
-    def _belief(self, fit: Fit, level: Level, particles: jax.Array) -> Belief:
+    def _belief(self, fit: Warmup, level: Level, particles: jax.Array) -> Belief:
         inner = exchange.map_blocks(fit.frame.to_inner, self._layout.to_columns(particles), axis=1)
         return Belief.of(fit.mixture, inner / level.signal, _blur(fit, level))
 
-    def _particles(self, fit: Fit, level: Level, noisy: jax.Array) -> jax.Array:
+    def _particles(self, fit: Warmup, level: Level, noisy: jax.Array) -> jax.Array:
         return self._layout.from_columns(fit.frame.to_outer(level.signal * noisy))
 
 
-def _blur(fit: Fit, level: Level) -> jax.Array:
+def _blur(fit: Warmup, level: Level) -> jax.Array:
     return level.blur * fit.mixture.moments()[1]
 
 

@@ -8,7 +8,7 @@ from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree
 
 
-class Ledger(NamedTuple):
+class Bookkeeping(NamedTuple):
     """Bookkeeping that steps hand on."""
 
     log_twist: jax.Array  # By how much each weight now exceeds its untwisted one.
@@ -29,8 +29,8 @@ class DiffusionState(NamedTuple):
         finished: Whether the particles and weights stand for the target, shape ().
         status: A `Status` code, shape (). After a failure, steps change nothing.
         nan_share: The share of weight that `on_nan="reject"` has set to zero, shape ().
-            It stays 0 with `score_guide`, whose particles never land on such points.
-        ledger: Internal bookkeeping.
+            It stays 0 with `score_guide`, whose particles never finish on such points.
+        bookkeeping: Internal bookkeeping.
     """
 
     particles: jax.Array
@@ -40,7 +40,7 @@ class DiffusionState(NamedTuple):
     finished: jax.Array
     status: jax.Array
     nan_share: jax.Array
-    ledger: Ledger
+    bookkeeping: Bookkeeping
 
 
 class DiffusionInfo(NamedTuple):

@@ -50,7 +50,7 @@ class Outlook(NamedTuple):
     hints: PyTree
 
 
-class Move(NamedTuple):
+class Transition(NamedTuple):
     """New particles, and the log of the factor that each one's untwisted weight gains."""
 
     particles: jax.Array
@@ -87,7 +87,7 @@ class Steering(abc.ABC):
     @abc.abstractmethod
     def start(
         self, key: jax.Array, level: Level, num_particles: int, batch_size: int | None
-    ) -> tuple[Move, PyTree]:
+    ) -> tuple[Transition, PyTree]:
         """Draw the first particles, and return with them what the guide wants to remember."""
 
     @abc.abstractmethod
@@ -95,11 +95,13 @@ class Steering(abc.ABC):
         """Evaluate the twist at the start of the stride."""
 
     @abc.abstractmethod
-    def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: PyTree) -> Move:
+    def advance(
+        self, noise: Noise, scene: Scene, particles: jax.Array, hints: PyTree
+    ) -> Transition:
         """Move to the end of the stride."""
 
     @abc.abstractmethod
-    def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: PyTree) -> Move:
+    def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: PyTree) -> Transition:
         """Make the last move, whose factors include the target."""
 
 

@@ -6,15 +6,15 @@ from typing import TypeAlias
 import jax
 import jax.numpy as jnp
 
-from probjax_ais._jax.control import select
-from probjax_ais.core.status import Status, first_failure, unless_zero
+from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.diffusion.state import DiffusionInfo, DiffusionState
-from probjax_ais.diffusion.steering import Move, Scene, Steering
+from probjax_ais.diffusion.steering import Scene, Steering, Transition
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import take
-from probjax_ais.population.reweighting import Product, multiply
-from probjax_ais.population.selection import Selection
+from probjax_ais.population.reweighting import multiply
+from probjax_ais.population.selection import Selected, Selection
+from probjax_ais.population.step import Weighed, keep_last_good, resample_and_move
 
 Outcome: TypeAlias = tuple[DiffusionState, DiffusionInfo]
 
@@ -33,48 +33,41 @@ def take_step(
     selection: Selection,
     is_last: jax.Array,
 ) -> Outcome:
-    """Cross the scene's stride. The new state is sound only if its status allows."""
-    size = len(state.log_weights)
+    """Cross the scene's stride, or else keep the last good population."""
     # Noise hashes the key, so its draws are unrelated to those of the resampling.
-    noise = Noise.of(key, size)
+    noise = Noise.of(key, len(state.log_weights))
     outlook = guide.look(noise.fork(0), scene, state.particles)
+    log_twist, end_time = _moderate(outlook.log_twist, state.log_weights), scene.stride.end.time
 
-    def go_on() -> Outcome:
-        log_twist = _moderate(outlook.log_twist, state.log_weights)
-        new, product = _reweight(state, log_twist, reject_nan=False)
-        selected = selection.apply(key, new.log_weights, product.ess, size)
-        assert selected.parents is not None
-        particles, hints, log_twist = take(
-            (state.particles, outlook.hints, log_twist), selected.parents
+    def twist() -> tuple[DiffusionState, jax.Array]:
+        return _reweight(state, log_twist, state.particles, reject_nan=False)
+
+    def finish() -> tuple[DiffusionState, jax.Array]:
+        last = guide.finish(noise.fork(1), scene, state.particles, outlook.hints)
+        new, ess = _reweight(state, last.log_factors, last.particles, scene.reject_nan)
+        return _arrive(new._replace(finished=jnp.array(True)), last, end_time), ess
+
+    def move(twisted: DiffusionState, selected: Selected) -> tuple[DiffusionState, None]:
+        parts = state.particles, outlook.hints, log_twist
+        particles, hints, own_twist = take(parts, selected.parents)  # type: ignore[arg-type]
+        transition = guide.advance(noise.fork(1), scene, particles, hints)
+        # The transition's factor waits for the next twist, which it is meant to cancel.
+        bookkeeping = twisted.bookkeeping._replace(log_twist=own_twist - transition.log_factors)
+        new = _arrive(
+            twisted._replace(particles=particles, bookkeeping=bookkeeping), transition, end_time
         )
-        move = guide.advance(noise.fork(1), scene, particles, hints)
-        # The move's factor waits for the next twist, which it is meant to cancel.
-        ledger = new.ledger._replace(log_twist=log_twist - move.log_factors)
-        new = new._replace(log_weights=selected.log_weights, ledger=ledger)
-        info = DiffusionInfo(product.ess, selected.resampled, selected.parents)
-        return _conclude(new, particles, move, product), info
+        return keep_last_good(state, new, new.bookkeeping.offender), None
 
-    def finish() -> Outcome:
-        move = guide.finish(noise.fork(1), scene, state.particles, outlook.hints)
-        new, product = _reweight(state, move.log_factors, scene.reject_nan)
-        new = new._replace(finished=jnp.array(True))
-        return _conclude(new, state.particles, move, product), idle_info(new)
-
-    new, info = jax.lax.cond(is_last, finish, go_on)
-    return new._replace(time=scene.stride.end.time), info
+    new, ess = jax.lax.cond(is_last, finish, twist)
+    weighed = Weighed(new, ess, lambda: new.bookkeeping.offender, is_last)
+    stepped = resample_and_move(key, state, weighed, selection, move)
+    return stepped.state, DiffusionInfo(stepped.ess, stepped.resampled, stepped.ancestors)
 
 
 def idle_info(state: DiffusionState) -> DiffusionInfo:
-    """Return the info of a step that led to `state` without resampling."""
+    """Return the info of a step that changed nothing."""
     ancestors = jnp.arange(len(state.log_weights), dtype=jnp.int32)
     return DiffusionInfo(weights.ess(state.log_weights), jnp.array(False), ancestors)
-
-
-def keep_last_good(old: DiffusionState, new: DiffusionState) -> DiffusionState:
-    """Undo a step that failed. An estimate of Z = 0 is good, though it ends the run."""
-    is_good = unless_zero(new.status) == Status.OK
-    ledger = old.ledger._replace(offender=new.ledger.offender)
-    return select(is_good, new, old._replace(status=new.status, ledger=ledger))
 
 
 def _moderate(log_twist: jax.Array, log_weights: jax.Array) -> jax.Array:
@@ -89,34 +82,29 @@ def _moderate(log_twist: jax.Array, log_weights: jax.Array) -> jax.Array:
 
 
 def _reweight(
-    state: DiffusionState, log_twist: jax.Array, reject_nan: bool
-) -> tuple[DiffusionState, Product]:
-    """Put a new twist in place of the old."""
-    factors = log_twist - state.ledger.log_twist
+    state: DiffusionState, log_twist: jax.Array, suspects: jax.Array, reject_nan: bool
+) -> tuple[DiffusionState, jax.Array]:
+    """Put a new twist, which was found at `suspects`, in place of the old; also return the ESS."""
+    factors = log_twist - state.bookkeeping.log_twist
     product = multiply(state.log_weights, factors, state.nan_share, reject_nan)
-    return product.onto(state), product
+    failures = {Status.INVALID_DENSITY: product.is_invalid, Status.ZERO_WEIGHTS: product.is_zero}
+    new = product.onto(state)
+    bookkeeping = new.bookkeeping._replace(offender=take(suspects, jnp.argmax(product.offends)))
+    return new._replace(status=first_failure(failures), bookkeeping=bookkeeping), product.ess
 
 
-def _conclude(
-    state: DiffusionState, starts: jax.Array, move: Move, product: Product
-) -> DiffusionState:
+def _arrive(state: DiffusionState, transition: Transition, time: jax.Array) -> DiffusionState:
     """Put the moved particles in the state, with the status that they deserve."""
-    size = len(starts)
-    is_lost = ~jnp.all(jnp.isfinite(move.particles.reshape(size, -1)), axis=1)
-    rounding = jnp.finfo(move.log_factors.dtype).eps * jnp.abs(move.log_factors)
+    particles, log_factors = transition
+    is_lost = ~jnp.all(jnp.isfinite(particles.reshape(len(particles), -1)), axis=1)
+    rounding = jnp.finfo(log_factors.dtype).eps * jnp.abs(log_factors)
     is_imprecise = weights.average(rounding, jnp.exp(state.log_weights)) >= 1
-    status = first_failure(
-        {
-            Status.INVALID_PREDICTION: jnp.any(is_lost),
-            Status.INVALID_DENSITY: product.is_invalid,
-            Status.ZERO_WEIGHTS: product.is_zero,
-            Status.PRECISION_LOST: is_imprecise,
-        }
+    status = or_else(state.status, first_failure({Status.PRECISION_LOST: is_imprecise}))
+    start = take(state.particles, jnp.argmax(is_lost))
+    offender = jnp.where(jnp.any(is_lost), start, state.bookkeeping.offender)
+    return state._replace(
+        particles=particles,
+        time=time,
+        status=or_else(first_failure({Status.INVALID_PREDICTION: jnp.any(is_lost)}), status),
+        bookkeeping=state.bookkeeping._replace(offender=offender),
     )
-    offender = jnp.where(
-        jnp.any(is_lost),
-        take(starts, jnp.argmax(is_lost)),
-        take(move.particles, jnp.argmax(product.offends)),
-    )
-    ledger = state.ledger._replace(offender=offender)
-    return state._replace(particles=move.particles, status=status, ledger=ledger)

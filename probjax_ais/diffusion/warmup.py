@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais._jax.control import select
+from probjax_ais.diffusion.exploration import relocate, scatter
 from probjax_ais.diffusion.frame import Frame
-from probjax_ais.diffusion.mixture import Mixture
-from probjax_ais.diffusion.refitting import Fit, refit
-from probjax_ais.diffusion.scouts import relocate, scatter
+from probjax_ais.diffusion.mixture import GaussianMixture
+from probjax_ais.diffusion.refitting import Warmup, refit
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
 
@@ -28,7 +28,7 @@ def warm_up(
     scale: jax.Array,
     num_components: int,
     num_rounds: int,
-) -> Fit:
+) -> Warmup:
     """Fit to a density of (d, n) points. The search starts from `location` and `scale`, (d, 1)."""
     size, dtype = len(location), location.dtype
     num_draws = min(max(_DRAWS_PER_COORDINATE * size, _MIN_DRAWS), _MAX_DRAWS)
@@ -38,11 +38,15 @@ def warm_up(
         values = log_target(points)
         return jnp.where(values < jnp.inf, values, -jnp.inf)
 
-    def fresh_start(noise: Noise, frame: Frame, centres: jax.Array, scales: jax.Array) -> Mixture:
+    def fresh_start(
+        noise: Noise, frame: Frame, centres: jax.Array, scales: jax.Array
+    ) -> GaussianMixture:
         means, deviations = scatter(noise, centres, scales)
-        return Mixture(weights.uniform(num_components), frame.to_inner(means), deviations / 2)
+        return GaussianMixture(
+            weights.uniform(num_components), frame.to_inner(means), deviations / 2
+        )
 
-    def restart(key: jax.Array, fit: Fit, along_diagonal: jax.Array) -> Mixture:
+    def restart(key: jax.Array, fit: Warmup, along_diagonal: jax.Array) -> GaussianMixture:
         # Orthants and boxes, which chance would not hit in many dimensions, hold the diagonal.
         noise = Noise.of(key, num_components)
         log_widening, offset = noise.normal(2, dtype)
@@ -53,7 +57,7 @@ def warm_up(
         fresh = fresh_start(noise.skip(2), fit.frame, centres, scales)
         return fresh._replace(log_shares=fit.mixture.log_shares)
 
-    def scout(key: jax.Array, fit: Fit, spareness: jax.Array) -> Mixture:
+    def explore(key: jax.Array, fit: Warmup, spareness: jax.Array) -> GaussianMixture:
         # Half search where the user pointed, and half around what has been found.
         noise = Noise.of(key, 2 * num_parties * num_draws)
         pointed = fit.frame.to_inner(scatter(noise, location, scale)[0])
@@ -61,7 +65,7 @@ def warm_up(
         parties = jnp.concatenate([x.reshape(size, num_parties, -1) for x in (pointed, nearby)], 2)
         return relocate(fit, valid_target, parties, spareness)
 
-    def one_round(index: jax.Array, old: Fit) -> Fit:
+    def one_round(index: jax.Array, old: Warmup) -> Warmup:
         keys = jax.random.split(jax.random.fold_in(key, index + 1), 3)
         noise = Noise.of(keys[0], num_components * num_draws)
         fit, is_lost, spareness = refit(noise, valid_target, old, index < _LONE_ROUNDS * num_rounds)
@@ -70,7 +74,7 @@ def warm_up(
         fit = fit._replace(mixture=select(is_lost, fresh, fit.mixture))
         is_early = index < _SCOUTED_ROUNDS * num_rounds
         mixture = jax.lax.cond(
-            is_early, lambda: scout(keys[2], fit, spareness), lambda: fit.mixture
+            is_early, lambda: explore(keys[2], fit, spareness), lambda: fit.mixture
         )
         return fit._replace(mixture=mixture)
 
@@ -78,16 +82,16 @@ def warm_up(
     mixture = fresh_start(
         Noise.of(jax.random.fold_in(key, 0), num_components), frame, location, scale
     )
-    first = Fit(frame, mixture, jnp.zeros((), dtype), jnp.int32(0))
+    first = Warmup(frame, mixture, jnp.zeros((), dtype), jnp.int32(0))
     fit = jax.lax.fori_loop(0, num_rounds, one_round, first)
     return fit._replace(mixture=_widened(fit.mixture))
 
 
-def _widened(mixture: Mixture) -> Mixture:
+def _widened(mixture: GaussianMixture) -> GaussianMixture:
     """Widen each component a little, and add one for the tails and the gaps between them."""
     mean, deviation = mixture.moments()
     scales = mixture.scales * (1 + _MARGIN / math.sqrt(len(mean)))
-    return Mixture(
+    return GaussianMixture(
         jnp.append(mixture.log_shares + math.log1p(-_WIDE_SHARE), math.log(_WIDE_SHARE)),
         jnp.hstack([mixture.means, mean]),
         jnp.hstack([scales, _WIDE_FACTOR * deviation]),

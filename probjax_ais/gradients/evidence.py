@@ -16,10 +16,10 @@ from probjax_ais.core.packing import Code, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.result import Result
 from probjax_ais.core.status import InferenceError, Status, has_failed
+from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.inference.result import Inference
 from probjax_ais.population import particles as population
 from probjax_ais.population import weights
-from probjax_ais.tempering.posterior import PosteriorPath
 from probjax_ais.tempering.state import SamplerState
 
 # Changes of a hyperparameter, relative to its size or to 1. If it moves an edge of the support,

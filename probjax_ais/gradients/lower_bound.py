@@ -12,12 +12,12 @@ from probjax_ais.core.checks import check_count, check_key
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, Packed, pack, pack_function
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.densities.batch import Batch, Columns, Evaluation, Term
+from probjax_ais.densities.batched import BatchedDensity, Points
+from probjax_ais.densities.density import Density, LogDensity, scalar
 from probjax_ais.densities.unconstrained import Law, supports_of_leaves
 from probjax_ais.gradients.annealing import Annealing
-from probjax_ais.moves.batch import Batch, Columns, Evaluation, Term
-from probjax_ais.moves.density import Density, LogDensity, scalar
 from probjax_ais.moves.hamiltonian import Leapfrog
-from probjax_ais.moves.landscape import Landscape, Points
 from probjax_ais.moves.params import Metric
 from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.population.layout import Layout
@@ -121,8 +121,8 @@ def _anneal(
     noise, kept = Noise.of(key, num_particles), jax.nn.sigmoid(annealing.persistence)
     renewed = jnp.sqrt(jax.nn.sigmoid(-annealing.persistence) * (1 + kept))
 
-    def landscape_at(temperature: jax.Array) -> Landscape:
-        return Landscape(_Tempered(mean, scale, law, temperature), layout, True, None)
+    def batched_at(temperature: jax.Array) -> BatchedDensity:
+        return BatchedDensity(_Tempered(mean, scale, law, temperature), layout, True, None)
 
     def normals(turn: int | jax.Array) -> jax.Array:
         return materialise(noise.for_turn(turn, layout.size).normal(layout.size, layout.dtype))
@@ -130,12 +130,12 @@ def _anneal(
     @jax.checkpoint  # The backward pass then keeps positions, and not the model's intermediates.
     def step(carry: tuple[Points, jax.Array, jax.Array], inputs: PyTree) -> PyTree:
         (points, momenta, gain), (turn, temperature, step_size) = carry, inputs
-        leapfrog = Leapfrog(Metric(step_size * scale[:, 0]), landscape_at(temperature), 1.0)
-        flight = leapfrog.launch(kept * momenta + renewed * normals(turn), points, 1)
-        points, kinetic_fall = leapfrog.land(flight)
-        return (points, leapfrog.last_momenta(flight, points), gain + kinetic_fall), None
+        leapfrog = Leapfrog(Metric(step_size * scale[:, 0]), batched_at(temperature), 1.0)
+        trajectory = leapfrog.integrate(kept * momenta + renewed * normals(turn), points, 1)
+        points, kinetic_fall = leapfrog.finish(trajectory)
+        return (points, leapfrog.last_momenta(trajectory, points), gain + kinetic_fall), None
 
-    first = landscape_at(jnp.zeros(())).visit(mean + scale * normals(0))
+    first = batched_at(jnp.zeros(())).visit(mean + scale * normals(0))
     carry = first, normals(1), jnp.zeros(num_particles, layout.dtype)
     turns = 2 + jnp.arange(len(annealing.log_step_sizes))
     (last, _, gain), _ = jax.lax.scan(

@@ -11,9 +11,9 @@ from probjax_ais.core.checks import check_count, check_key, is_traced
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, Packed, call_method, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.densities.density import LogDensity
 from probjax_ais.gradients.annealing import Annealing
 from probjax_ais.gradients.lower_bound import evidence_lower_bound
-from probjax_ais.moves.density import LogDensity
 
 # After an iteration in which a run diverged, of the log step sizes.
 _RETREAT = 0.1

@@ -11,7 +11,6 @@ from jax.sharding import Mesh
 
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style, is_watched
-from probjax_ais.core.checkpoints import Directory
 from probjax_ais.core.checks import (
     check_batch_size,
     check_count,
@@ -21,10 +20,10 @@ from probjax_ais.core.checks import (
     is_tracing,
 )
 from probjax_ais.core.compilation import one_snapshot
-from probjax_ais.core.pacing import pace
 from probjax_ais.core.packing import Packed, pack_function
 from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.status import has_failed
+from probjax_ais.densities.density import LogDensity
 from probjax_ais.densities.unconstrained import Reference
 from probjax_ais.inference import driver
 from probjax_ais.inference.mistakes import with_usage
@@ -32,7 +31,7 @@ from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.request import Request, examine
 from probjax_ais.inference.result import Inference, raise_failure
-from probjax_ais.moves.density import LogDensity
+from probjax_ais.io.store import Directory
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population.noise import words_of
@@ -99,7 +98,8 @@ def infer(
         mesh: Devices to share each batch of `num_particles`.
         progress: Whether to show a progress bar. By default, one appears after a few seconds
             in a terminal or a notebook, outside any trace.
-        checkpoint: A folder to save the work in as it goes. The same call resumes from it.
+        checkpoint: A folder to save the work in as it goes. The same call resumes from it, and
+            so does one with a larger `max_evaluations`.
         checkpoint_seconds: The least time between saves.
         throw: Whether to raise on failure. Under a trace, check `result.status` instead.
 
@@ -129,14 +129,23 @@ def infer(
     limits = _as_float(tolerance), _as_float(max_evaluations)
     wishes = driver.Wishes(*limits, plan, Static(check_count("num_draws", num_draws)))
     place, shapes = placement.choose(mesh, size), examine(request)
-    execute, key = partial(driver.execute, place), placement.spread(place, words_of(key))
-    config, state = execute(driver.begin, key, request, Static(shapes), wishes)
+    execute, words = partial(driver.execute, place), placement.spread(place, words_of(key))
+    config, state = execute(driver.begin, words, request, Static(shapes), wishes)
     style = None
     if progress or (progress is None and is_watched() and not is_tracing()):
         style = Style("evaluations", None, 0.0 if progress else _SECONDS_BEFORE_BAR)
-    if not has_failed(config.prior.status):  # Else the rounds need not even be compiled.
-        state = pace(partial(execute, driver.advance), config, state, style, None)
-    result = execute(driver.conclude, config, state)
+    if checkpoint is None or has_failed(config.prior.status):
+        result, state = driver.finish(config, state, style, None)
+    else:
+        from probjax_ais.inference.resuming import infer_with_checkpoints
+
+        own = None if reference is None else Reference(reference.logdensity, reference.sample)
+        arguments: dict[str, Any] = {"key": key, "logprior": logprior, "support": support}
+        arguments |= {"loglikelihood": loglikelihood, "sample_prior": sample_prior, "plan": plan}
+        arguments |= {"tolerance": limits[0], "num_draws": num_draws, "num_particles": size}
+        arguments |= {"on_nan": on_nan, "move": move, "reference": own}
+        folder = checkpoint, checkpoint_seconds
+        result, state = infer_with_checkpoints(*folder, arguments, limits[1], config, state, style)
     if is_tracing():
         return result
     if throw:

@@ -6,22 +6,26 @@ Otherwise each phase is one compiled program.
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 from jax.typing import ArrayLike
+from threadpoolctl import ThreadpoolController
 
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import as_float, on_host, xp
 from probjax_ais._jax.control import select, when
 from probjax_ais.core import placement
+from probjax_ais.core.bar import Style
 from probjax_ais.core.checks import is_tracing
 from probjax_ais.core.compilation import compiled
-from probjax_ais.core.pacing import Report
+from probjax_ais.core.pacing import Report, Saving, pace
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import Static, pytree_dataclass
-from probjax_ais.core.status import Status, or_else
+from probjax_ais.core.status import Status, has_failed, or_else
 from probjax_ais.inference import rounds
 from probjax_ais.inference.paths import Origin
 from probjax_ais.inference.plan import Plan, Round
@@ -102,8 +106,14 @@ def execute[T](place: Placement | None, phase: Callable[..., T], *args: Any) -> 
     """Call a module-level function: on the host if possible, and otherwise compiled."""
     if place is not None or is_tracing():
         return placement.compile_at(place, phase, *args)
-    with on_host():
+    # BLAS threads spin while they wait, which can make the model's own several times slower.
+    with on_host(), _thread_pools().limit(limits=1, user_api="blas"):
         return phase(*args)
+
+
+@functools.cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController()
 
 
 def begin(key: jax.Array, request: Request, shapes: Static, wishes: Wishes) -> tuple[Config, State]:
@@ -174,6 +184,15 @@ def advance(config: Config, state: State, allowance: ArrayLike) -> tuple[State, 
 
     state = control.fori_loop(xp.int32(0), xp.int32(Task.END), work_on, state)
     return state, _report(problem, state)
+
+
+def finish(
+    config: Config, state: State, style: Style | None, saving: Saving | None
+) -> tuple[Inference, State]:
+    """Advance to the end, and return the result with the last state."""
+    if not has_failed(config.prior.status):  # Else the rounds need not even be compiled.
+        state = pace(partial(execute, config.place, advance), config, state, style, saving)
+    return execute(config.place, conclude, config, state), state
 
 
 def conclude(config: Config, state: State) -> Inference:

@@ -12,29 +12,42 @@ from jax.tree_util import Partial
 
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style
-from probjax_ais.core.checkpoints import Checkpoints, Directory
 from probjax_ais.core.checks import check_count, check_key, check_narrowing
 from probjax_ais.core.compilation import compiled, one_snapshot
-from probjax_ais.core.pacing import Report, pace
-from probjax_ais.core.packing import Code, Packed, keep_order, pack_function
+from probjax_ais.core.pacing import Report, pace, refuse_trace
+from probjax_ais.core.packing import Code, Packed, keep_order, pack, pack_function
 from probjax_ais.core.placement import Placement
-from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, static
+from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status
+from probjax_ais.densities.density import LogDensity
+from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.densities.unconstrained import Reference
 from probjax_ais.inference.api import check_budget, infer, pack_reference
 from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.result import Inference
-from probjax_ais.moves.density import LogDensity
+from probjax_ais.io.carries import pace_with_checkpoints
+from probjax_ais.io.checkpoints import Call, Checkpoints, Probe
+from probjax_ais.io.store import Directory
 from probjax_ais.moves.mapped import as_population_move
+from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_untuned_moves
 from probjax_ais.population import exchange
 from probjax_ais.population.particles import count, take
 
 # These set shapes, so they stay in the program.
 _COUNTS = "num_draws", "num_particles", "batch_size"
-_UNCHECKED = "chunk_size", "place", "counts", "batch_size"
+# A checkpoint resumes whatever these options are.
+_UNCHECKED = "batch_size", "throw", "max_evaluations"
+_MAY_LACK_BUDGET = (
+    Status.OK,
+    Status.STEP_CAP,
+    Status.ZERO_WEIGHTS,
+    Status.HEAVY_TAILS,
+    Status.ROUTES_DISAGREE,
+    Status.UNEXPLORED,
+)
 
 
-class _Harvest(NamedTuple):
+class _Solved(NamedTuple):
     num_done: jax.Array
     results: Inference
 
@@ -64,42 +77,68 @@ class _Batch:
 
         return exchange.map_blocks(jax.vmap(solve_one), (indices, take(self.datasets, indices)), 0)
 
-    def start(self) -> _Harvest:
+    def start(self) -> _Solved:
         shapes = jax.eval_shape(self.solve, jnp.arange(self.chunk_size, dtype=jnp.int32))
         size = count(self.datasets)
         room = jax.tree.map(lambda x: jnp.zeros((size, *x.shape[1:]), x.dtype), shapes)
-        return _Harvest(jnp.int32(0), room)
+        return _Solved(jnp.int32(0), room)
 
-    def advance(self, harvest: _Harvest, allowance: jax.Array) -> tuple[_Harvest, Report]:
+    def advance(self, solved: _Solved, allowance: jax.Array) -> tuple[_Solved, Report]:
         size = count(self.datasets)
-        end = jnp.minimum(harvest.num_done + allowance, size)
+        end = jnp.minimum(solved.num_done + allowance, size)
 
-        def add_chunk(harvest: _Harvest) -> _Harvest:
-            indices = harvest.num_done + jnp.arange(self.chunk_size, dtype=jnp.int32)
+        def add_chunk(solved: _Solved) -> _Solved:
+            indices = solved.num_done + jnp.arange(self.chunk_size, dtype=jnp.int32)
             chunk = self.solve(jnp.minimum(indices, size - 1))
             results = jax.tree.map(
-                lambda rows, new: rows.at[indices].set(new, mode="drop"), harvest.results, chunk
+                lambda rows, new: rows.at[indices].set(new, mode="drop"), solved.results, chunk
             )
-            return _Harvest(jnp.minimum(indices[-1] + 1, size), results)
+            return _Solved(jnp.minimum(indices[-1] + 1, size), results)
 
-        harvest = jax.lax.while_loop(lambda harvest: harvest.num_done < end, add_chunk, harvest)
-        readings = {"failed": jnp.sum(harvest.results.status != Status.OK)}
-        return harvest, Report(harvest.num_done, harvest.num_done < size, readings)
+        solved = jax.lax.while_loop(lambda solved: solved.num_done < end, add_chunk, solved)
+        readings = {"failed": jnp.sum(solved.results.status != Status.OK)}
+        return solved, Report(solved.num_done, solved.num_done < size, readings)
 
-    def probe(self, harvest: _Harvest) -> jax.Array:
+    def probe(self, solved: _Solved) -> Probe:
         def densities(index: jax.Array) -> jax.Array:
-            position = take(take(harvest.results.particles, index), 0)
+            position = take(take(solved.results.particles, index), 0)
             likelihood = jnp.sum(self.loglikelihood(take(self.datasets, index), position))
             return jnp.stack([jnp.sum(self.logprior(position)), likelihood])
 
-        return jax.lax.map(densities, jnp.arange(7) * harvest.num_done // 7)
+        tried, move = None, self.options.unpack().get("move")
+        if move is not None:
+            row = jnp.argmax(solved.results.status == Status.OK)
+            dataset, draws = take((self.datasets, solved.results.particles), row)
+            path = PosteriorPath(
+                self.logprior, pack(Partial(Code.__call__, self.loglikelihood, dataset))
+            )
+            target = path.at(jnp.asarray(TRIAL_TEMPERATURE), take(draws, 0))
+            tried = try_untuned_moves(as_population_move(move), target, draws)
+        return Probe(jax.lax.map(densities, jnp.arange(7) * solved.num_done // 7), tried)
+
+
+def _rewind(tolerance: float, solved: _Solved) -> _Solved:
+    """Go back to the first data set that a larger budget may serve better."""
+    is_short = ~(solved.results.log_evidence_stderr <= tolerance)
+    is_short &= jnp.isin(solved.results.status, jnp.array(_MAY_LACK_BUDGET))
+    first = jnp.argmax(jnp.append(is_short, True)).astype(jnp.int32)
+    return solved._replace(num_done=jnp.minimum(solved.num_done, first))
 
 
 @partial(compiled, donate_argnums=1)
-def _advance(batch: _Batch, harvest: _Harvest, allowance: jax.Array) -> tuple[_Harvest, Report]:
-    return placement.call_at(batch.place, _Batch.advance, batch, harvest, allowance)
+def _advance(batch: _Batch, solved: _Solved, allowance: jax.Array) -> tuple[_Solved, Report]:
+    return placement.call_at(batch.place, _Batch.advance, batch, solved, allowance)
 
 
+def _pack_options(options: dict[str, Any]) -> dict[str, Any]:
+    if options.get("move") is not None:
+        options = options | {"move": as_population_move(options["move"])}
+    if options.get("reference") is not None:
+        options = options | {"reference": Reference(*pack_reference(options["reference"]))}
+    return options
+
+
+@one_snapshot()
 def map_problems(
     key: jax.Array,
     logprior: LogDensity,
@@ -134,7 +173,7 @@ def map_problems(
         An `Inference` whose leaves have a leading axis of m, with no plan.
     """
     key = check_key(key)
-    given = inspect.signature(infer).bind_partial(**options)
+    chosen, given = dict(options), inspect.signature(infer).bind_partial(**options)
     given.apply_defaults()
     check_budget(
         *map(given.arguments.__getitem__, ("tolerance", "max_evaluations", "num_particles", "plan"))
@@ -156,21 +195,17 @@ def map_problems(
         place=place,
         chunk_size=chunk_size,
     )
-    store = None
-    if checkpoint is not None:
-        settings = {name: x for name, x in fields_of(batch).items() if name not in _UNCHECKED}
-        settings |= {name: x for name, x in batch.counts if name not in _UNCHECKED}
-        probe = partial(placement.compile_at, place, _Batch.probe, batch)
-        store = Checkpoints(checkpoint, "map_problems", checkpoint_seconds, settings, probe)
     style = Style("data sets", count(datasets)) if progress else None
-    with one_snapshot():
-        empty = placement.compile_at(place, _Batch.start, batch)
-        return pace(_advance, batch, empty, style, store).results
-
-
-def _pack_options(options: dict[str, Any]) -> dict[str, Any]:
-    if options.get("move") is not None:
-        options = options | {"move": as_population_move(options["move"])}
-    if options.get("reference") is not None:
-        options = options | {"reference": Reference(*pack_reference(options["reference"]))}
-    return options
+    empty = placement.compile_at(place, _Batch.start, batch)
+    if checkpoint is None:
+        return pace(_advance, batch, empty, style, None).results
+    arguments = {name: x for name, x in chosen.items() if name not in _UNCHECKED}
+    arguments |= {"key": key, "logprior": logprior, "loglikelihood": loglikelihood}
+    arguments |= {"sample_prior": sample_prior, "datasets": batch.datasets}
+    refuse_trace()
+    budget = float(given.arguments["max_evaluations"])
+    call = Call("map_problems", "max_evaluations", budget, lambda _: arguments)
+    checkpoints = Checkpoints(checkpoint, checkpoint_seconds, call)
+    probe = partial(placement.compile_at, place, _Batch.probe, batch)
+    rewind = partial(placement.compile_at, place, _rewind, given.arguments["tolerance"])
+    return pace_with_checkpoints(_advance, batch, empty, style, checkpoints, probe, rewind).results

@@ -13,9 +13,9 @@ from probjax_ais._jax.arrays import is_host
 from probjax_ais.core import bar
 from probjax_ais.core.compilation import call_often
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.moves.batch import Batch, Columns, Evaluation, Rows
+from probjax_ais.densities.batch import Batch, Columns, Evaluation, Rows
+from probjax_ais.densities.posterior import PosteriorPath, PowerTarget
 from probjax_ais.population.batching import largest_array, safe_batch_size
-from probjax_ais.tempering.posterior import PosteriorPath, PowerTarget
 
 # Below this many entries in a batch's largest array, a needless gradient costs less time than
 # compiling a second program without it.

@@ -10,13 +10,13 @@ from jax.typing import ArrayLike
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
+from probjax_ais.densities.batch import Batch, Columns, Evaluation, Rows
+from probjax_ais.densities.paths import Path, Target
+from probjax_ais.densities.posterior import PowerTarget
 from probjax_ais.densities.unconstrained import wrap
 from probjax_ais.inference.model import Model
-from probjax_ais.moves.batch import Batch, Columns, Evaluation, Rows
 from probjax_ais.population.layout import Layout
 from probjax_ais.references.fitted import FittedReference
-from probjax_ais.tempering.paths import Path, Target
-from probjax_ais.tempering.posterior import PowerTarget
 
 
 class Origin(enum.IntEnum):

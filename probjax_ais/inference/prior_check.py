@@ -16,11 +16,11 @@ from probjax_ais._jax import control
 from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais.adaptation.metric import rough_variances
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
+from probjax_ais.densities.batch import Batch, Evaluation, Rows
+from probjax_ais.densities.density import PlainDensity
 from probjax_ais.densities.unconstrained import wrap
 from probjax_ais.inference.model import Model
 from probjax_ais.inference.problem import Problem
-from probjax_ais.moves.batch import Batch, Evaluation, Rows
-from probjax_ais.moves.density import PlainDensity
 from probjax_ais.moves.ensemble import Starts, Task
 from probjax_ais.moves.params import MoveParams
 from probjax_ais.moves.random_walk import random_walk

@@ -10,11 +10,11 @@ from probjax_ais._jax import control
 from probjax_ais._jax.arrays import xp
 from probjax_ais.core import placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.densities.batch import Columns
 from probjax_ais.densities.unconstrained import Law
 from probjax_ais.inference.model import Model
 from probjax_ais.inference.paths import Origin, ReferencePath, Source
 from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
-from probjax_ais.moves.batch import Columns
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise

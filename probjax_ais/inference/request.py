@@ -11,6 +11,8 @@ from probjax_ais.core.compilation import compiled
 from probjax_ais.core.explaining import describe, noting
 from probjax_ais.core.packing import Code, pack
 from probjax_ais.core.pytrees import PyTree, Static, pytree_dataclass, static
+from probjax_ais.densities.density import scalar
+from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.densities.unconstrained import Law, Likelihood, Skeleton, supports_of_leaves
 from probjax_ais.inference.mistakes import ORDER
 from probjax_ais.inference.model import Model, Profile
@@ -18,13 +20,11 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
 from probjax_ais.moves.continuous import ContinuousMove
 from probjax_ais.moves.custom import custom_move
-from probjax_ais.moves.density import scalar
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
-from probjax_ais.tempering.posterior import PosteriorPath
 
 
 @pytree_dataclass

@@ -9,9 +9,9 @@ from probjax_ais._jax.arrays import (
     xp,
 )
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.densities.paths import Path
 from probjax_ais.inference.tuned_smc import TunedSmc
 from probjax_ais.population.layout import as_real_columns
-from probjax_ais.tempering.paths import Path
 from probjax_ais.tempering.samplers import smc
 from probjax_ais.tempering.state import SamplerState, initial_state
 

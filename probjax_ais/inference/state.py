@@ -27,7 +27,7 @@ class Findings(NamedTuple):
         log_floor: Some round has shown that log Z is no lower than this.
         nan_share: Among the last draws of the prior.
         lowest_loglikelihood: That any round has kept.
-        has_gradient: False if the first pilot found the gradient NaN at most particles.
+        has_gradient: False once a pilot has found the gradient NaN at most particles.
     """
 
     pool: Pool | None

@@ -16,6 +16,10 @@ from probjax_ais.core.compilation import compiled, one_snapshot
 from probjax_ais.core.packing import Code, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, Static, pytree_dataclass
 from probjax_ais.core.status import Status, first_failure, has_failed, if_estimate, or_else
+from probjax_ais.densities.batch import Batch, Evaluation, Rows
+from probjax_ais.densities.density import LogDensity, nan_as_zero, scalar
+from probjax_ais.densities.paths import GeometricPath, GeometricTarget, Target
+from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.densities.supports import Support
 from probjax_ais.inference import driver, prior_check, revival
 from probjax_ais.inference.model import Model, Profile
@@ -23,8 +27,6 @@ from probjax_ais.inference.problem import suits_host
 from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.inference.tuned_smc import TunedSmc, has_usable_gradient
 from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
-from probjax_ais.moves.batch import Batch, Evaluation, Rows
-from probjax_ais.moves.density import LogDensity, nan_as_zero, scalar
 from probjax_ais.moves.ensemble import Move, PopulationMove
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
@@ -32,8 +34,6 @@ from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise, fork, words_of
 from probjax_ais.population.reweighting import rejects_nan
 from probjax_ais.tempering.kernel import Sampler
-from probjax_ais.tempering.paths import GeometricPath, GeometricTarget, Target
-from probjax_ais.tempering.posterior import PosteriorPath
 from probjax_ais.tempering.samplers import smc
 from probjax_ais.tempering.state import initial_state
 
@@ -239,7 +239,7 @@ def _carry(
         num_evaluations=result.num_evaluations + spent,
         num_effective_draws=num_effective,
         nan_share=result.nan_share + (1 - result.nan_share) * end.nan_share,
-        offender=end.ledger.offender,
+        offender=end.bookkeeping.offender,
     )
 
 

@@ -8,9 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.flatten_util import ravel_pytree
-from jax.scipy.stats import multivariate_normal, norm
-from jax.typing import ArrayLike
 
 from probjax_ais.adaptation.acceptance import acceptance_rate_adaptor
 from probjax_ais.adaptation.compose import compose_adaptors
@@ -18,10 +15,11 @@ from probjax_ais.adaptation.metric import population_only_adaptor, rough_varianc
 from probjax_ais.core.checks import check_fraction
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.derivatives import refuse_derivatives
-from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.packing import Code, Packed, UserCode, is_number, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
+from probjax_ais.densities.density import LogDensity, scalar
+from probjax_ais.interop import blackjax_repairs as repairs
 from probjax_ais.moves.chain import status_at
-from probjax_ais.moves.density import LogDensity, scalar
 from probjax_ais.moves.ensemble import Probe
 from probjax_ais.moves.mapped import MappedMove
 from probjax_ais.moves.params import make_params
@@ -29,8 +27,6 @@ from probjax_ais.population.layout import Layout
 from probjax_ais.population.particles import has_moved
 
 _STEP_SIZES, _METRIC = ("step_size", "sigma"), "inverse_mass_matrix"
-# Modules of blackjax.mcmc whose chains do not follow the density that they are given.
-_UNSUITED = "mclmc", "periodic_orbital", "coupled_hmc", "laplace_hmc", "laplace_dynamic_hmc"
 # The fields of a state that are drawn, not computed from the position.
 _DRAWN = "momentum", "slice", "random_generator_arg"
 
@@ -68,7 +64,11 @@ def from_blackjax(
         )
     check_fraction("target_acceptance", target_acceptance)
     factory = getattr(algorithm, "differentiable", algorithm)
-    module = _suitable_module(factory)
+    while type(factory) is partial and not factory.args:  # As mhmc and its relatives are.
+        parameters = factory.keywords | parameters
+        factory = getattr(factory.func, "differentiable", factory.func)
+    module = repairs.suitable_module(factory)
+    repairs.suitable_module(parameters.get("build_proposal"))
     signature = inspect.signature(factory)
     tuned = {
         name: parameters.pop(name, None)
@@ -81,29 +81,16 @@ def from_blackjax(
         names = list(signature.parameters)[1:]
         raise TypeError(f"The algorithm's parameters are {names}: {error}.") from None
     if "proposal_distribution" in parameters and parameters.get("proposal_logdensity_fn") is None:
-        raise ValueError(
-            "An independent proposal needs proposal_logdensity_fn. Without it BlackJAX takes the "
-            "proposal for symmetric, which would bias log Z."
-        )
+        raise ValueError(repairs.NEEDS_PROPOSAL_DENSITY)
     counts: dict[str, Any] = {
         name: x for name, x in parameters.items() if isinstance(x, int | np.integer)
     }
-    others = {name: pack(x) for name, x in parameters.items() if name not in counts}
-    recipe = _Recipe(pack(factory), tuned, others, target_acceptance, (*counts.items(),), module)
-    return BlackjaxMove(pack(recipe))
-
-
-def _suitable_module(made: Any) -> str | None:
-    """Return the module of blackjax.mcmc that defines a function or class, if one does."""
-    package, *path = str(getattr(made, "__module__", None)).split(".")
-    if package != "blackjax" or not path:
-        return None
-    if path[0] != "mcmc" or path[-1] in _UNSUITED:
-        raise ValueError(
-            f"blackjax.{'.'.join(path)} does not keep its target invariant, so it would bias "
-            "log Z. Use a kernel with a Metropolis correction, such as nuts or adjusted_mclmc."
-        )
-    return path[-1]
+    others = {name: x for name, x in parameters.items() if name not in counts}
+    recipe = _Recipe(factory, tuned, others, target_acceptance, (*counts.items(),), module)
+    # BlackJAX's own code reads no data, so it need not be traced again in every call.
+    is_pure = module is not None and all(map(is_number, jax.tree.leaves(others)))
+    packed = Packed.of(recipe) if is_pure else UserCode(recipe)
+    return BlackjaxMove(packed, module is not None, tuned)
 
 
 def _is_tunable(name: str, value: Any) -> bool:
@@ -117,16 +104,17 @@ def _is_tunable(name: str, value: Any) -> bool:
 class BlackjaxMove(MappedMove):
     """See `from_blackjax`. Its params need no chain to be started."""
 
+    tuned: dict[str, Any]
+
     def __call__(self, target: LogDensity) -> "BlackjaxChain":
         """Return the kernel of a single chain that targets the log density `target`."""
-        return self.move(target)
+        return self.move.unpack()(target)
 
     def params_for(self, particles: PyTree, overrides: dict[str, Any], probe: Probe) -> PyTree:
-        return self.move.unpack().params(Layout.of(particles), overrides)
+        return _params(self.tuned, Layout.of(particles), overrides)
 
     def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
-        tuned = self.move.unpack().tuned
-        is_free = _METRIC in tuned and not jax.tree.leaves(tuned)  # The user gave no scale.
+        is_free = _METRIC in self.tuned and not jax.tree.leaves(self.tuned)  # No scale was given.
         return {_METRIC: rough_variances(particles)} if is_free else {}
 
 
@@ -134,9 +122,9 @@ class BlackjaxMove(MappedMove):
 class _Recipe:
     """How to make the algorithm. An entry of `tuned` is None unless the user gave it."""
 
-    factory: Packed
+    factory: Callable[..., Any]
     tuned: dict[str, Any]
-    others: dict[str, Packed]
+    others: dict[str, Any]
     target_acceptance: float
     counts: tuple[tuple[str, int], ...] = static()
     module: str | None = static()
@@ -144,24 +132,14 @@ class _Recipe:
     def __call__(self, target: LogDensity) -> "BlackjaxChain":
         return BlackjaxChain(self, pack_function("target", target))
 
-    @property
-    def any_path(self) -> bool:
-        """Whether it uses only `target(x)`, which a user's function need not."""
-        return self.module is not None
 
-    def params(self, layout: Layout, overrides: dict[str, Any]) -> dict[str, Any]:
-        given = replace_params(self.tuned, **overrides)
-        named = {_METRIC if name == _METRIC else "step_size": x for name, x in given.items()}
-        known = {name: x for name, x in named.items() if x is not None}
-        checked = make_params(layout, 0.5 * layout.size**-0.25, False, known)
-        params = {
-            x: checked.inverse_mass_matrix if x == _METRIC else checked.step_size for x in given
-        }
-        return (
-            params
-            if checked.half_factors is None
-            else params | {"half_factors": checked.half_factors}
-        )
+def _params(tuned: dict[str, Any], layout: Layout, overrides: dict[str, Any]) -> dict[str, Any]:
+    given = replace_params(tuned, **overrides)
+    named = {_METRIC if name == _METRIC else "step_size": x for name, x in given.items()}
+    known = {name: x for name, x in named.items() if x is not None}
+    checked = make_params(layout, 0.5 * layout.size**-0.25, False, known)
+    params = {x: checked.inverse_mass_matrix if x == _METRIC else checked.step_size for x in given}
+    return params | ({} if checked.half_factors is None else {"half_factors": checked.half_factors})
 
 
 @pytree_dataclass
@@ -169,27 +147,26 @@ class BlackjaxChain:
     """One chain, whose state is BlackJAX's own. See `Kernel` for the methods."""
 
     move: _Recipe
-    target: Packed
+    target: Code
 
     def init(self, key: jax.Array, position: PyTree) -> Any:
         """Start the chain at `position`."""
         position = jax.tree.map(lambda leaf: jnp.asarray(leaf, jnp.result_type(leaf)), position)
-        params = self.move.params(Layout.of_one(position), {})
-        state = self._algorithm(params).init(position, key)
-        if self.move.module == "ghmc":
-            # Its first momentum ignores the metric. A step of no length draws one that does not.
-            redraw = self._algorithm({**params, "step_size": 0.0}, alpha=1.0).step
-            state = state._replace(momentum=redraw(jax.random.fold_in(key, 1), state)[0].momentum)
-        return state
+        params = _params(self.move.tuned, Layout.of_one(position), {})
+        return self._algorithm(params, position).init(position, key)
 
     def init_params(self, state: Any, /, **overrides: Any) -> dict[str, Any]:
         """Return the step size and metric, with some fields overridden."""
-        return self.move.params(Layout.of_one(state.position), overrides)
+        return _params(self.move.tuned, Layout.of_one(state.position), overrides)
 
     def step(self, key: jax.Array, state: Any, params: dict[str, Any]) -> tuple[Any, Any]:
         """Make one move. The info keeps the numbers of BlackJAX's, and not its trajectories."""
-        new, info = self._algorithm(params).step(key, refuse_derivatives(state))
-        _suitable_module(type(info))  # A user's function may hide which algorithm it makes.
+        state = refuse_derivatives(state)
+        algorithm = self._algorithm(params, state.position)
+        if self.move.module is None and params and isinstance(state, repairs.GAUSSIAN_STATES):
+            state = algorithm.init(state.position)  # Its Gaussian may be made of the params.
+        new, info = algorithm.step(key, state)
+        repairs.suitable_module(type(info))  # A user's function may hide which algorithm it makes.
         names = "acceptance_rate", "is_divergent", "num_integration_steps"
         kept = {name: jnp.asarray(getattr(info, name)) for name in names if hasattr(info, name)}
         if "acceptance_rate" not in kept:
@@ -219,29 +196,13 @@ class BlackjaxChain:
         """Return the log density at the position."""
         return jnp.sum(self.target(state.position))
 
-    def _algorithm(self, params: dict[str, Any], **changes: Any) -> Any:
+    def _algorithm(self, params: dict[str, Any], position: PyTree) -> Any:
         move = self.move
         if move.tuned and not isinstance(params, dict):
             raise TypeError(f"params must come from kernel.init_params, but got {params!r}.")
-        parameters = {name: x.unpack() for name, x in move.others.items()} | dict(move.counts)
-        parameters |= {name: params[name] for name in move.tuned} | changes
+        parameters = move.others | dict(move.counts)
+        parameters |= {name: params[name] for name in move.tuned}
         logdensity: LogDensity = scalar("The log density", self.target)
-        if move.module is None:  # A user's function may read the prior or the temperature.
-            logdensity = self.target.unpack()
-        if move.module in ("elliptical_slice", "marginal_latent_gaussian"):
-            logdensity = partial(_without_gaussian, logdensity, parameters)
-        return move.factory.unpack()(logdensity, **parameters)
-
-
-def _without_gaussian(
-    logdensity: LogDensity, parameters: dict[str, Any], position: PyTree
-) -> ArrayLike:
-    """Return the likelihood that gives `logdensity`, for a kernel that adds a Gaussian prior."""
-    covariance = parameters.get("cov", parameters.get("covariance"))
-    if covariance is None or parameters.get("cov_svd") is not None:
-        raise ValueError("Give this algorithm its Gaussian by covariance, and not by cov_svd.")
-    mean = parameters.get("mean")
-    offset = ravel_pytree(position)[0] - (0 if mean is None else ravel_pytree(mean)[0])
-    if jnp.ndim(covariance) == 1:
-        return logdensity(position) - jnp.sum(norm.logpdf(offset, 0, jnp.sqrt(covariance)))
-    return logdensity(position) - multivariate_normal.logpdf(offset, 0 * offset, covariance)
+        # A user's function may read the prior or the temperature.
+        given = self.target.unpack() if move.module is None else logdensity
+        return repairs.repaired(move.factory(given, **parameters), logdensity, position)

@@ -11,16 +11,17 @@ from jax.typing import ArrayLike
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import (
     as_float,
+    finite_or_zero,
     product,
     solve_lower,
     xp,
 )
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.densities.batched import BatchedDensity, Points
+from probjax_ais.densities.density import Density
 from probjax_ais.moves.crank_nicolson import DEGREES_OF_FREEDOM, CrankNicolson, StudentProposal
-from probjax_ais.moves.density import Density
-from probjax_ais.moves.hamiltonian import Flight, Leapfrog
-from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.moves.hamiltonian import Leapfrog, Trajectory
 from probjax_ais.moves.metropolis import MetropolisMove
 from probjax_ais.moves.params import Metric
 from probjax_ais.population import moments, weights
@@ -120,30 +121,30 @@ class AdaptiveHmc(MetropolisMove):
         return params, StudentProposal.of(params, layout, DEGREES_OF_FREEDOM)
 
     def propose(
-        self, noise: Noise, current: Points, prepared: Any, landscape: Landscape
+        self, noise: Noise, current: Points, prepared: Any, batched: BatchedDensity
     ) -> tuple[Points, jax.Array | float]:
         params, student = prepared
         if not self.needs_gradients:
             columns, log_correction = student.draw(noise, current.columns)
-            return landscape.visit(columns), log_correction
+            return batched.visit(columns), log_correction
 
         metric = Metric(params.step_size * student.root.root)
         jitter = materialise(noise.normal(1, current.columns.dtype)[0])
-        brake = _log_brake(current, metric, landscape)
-        leapfrog = Leapfrog(metric, landscape, materialise(xp.exp(_JITTER * jitter + brake)))
+        brake = _log_brake(current, metric, batched)
+        leapfrog = Leapfrog(metric, batched, materialise(xp.exp(_JITTER * jitter + brake)))
 
-        def fly() -> tuple[Flight, jax.Array]:
-            return leapfrog.fly(noise.skip(1), current, params.num_steps), jitter
+        def integrate_afresh() -> tuple[Trajectory, jax.Array]:
+            return leapfrog.integrate_afresh(noise.skip(1), current, params.num_steps), jitter
 
-        def jump() -> tuple[Flight, jax.Array]:
+        def jump() -> tuple[Trajectory, jax.Array]:
             columns, log_correction = student.draw(noise, current.columns)
-            return Flight(columns, columns, columns), log_correction
+            return Trajectory(columns, columns, columns), log_correction
 
         # Both share the last evaluation, which halves what there is to compile.
-        flight, jump_correction = control.cond(self.uses_gradient, fly, jump)
-        end, kinetic_fall = leapfrog.land(flight)
+        trajectory, jump_correction = control.cond(self.uses_gradient, integrate_afresh, jump)
+        end, kinetic_fall = leapfrog.finish(trajectory)
         # The way back must choose the same stretch.
-        jitter_back = jitter + (brake - _log_brake(end, metric, landscape)) / _JITTER
+        jitter_back = jitter + (brake - _log_brake(end, metric, batched)) / _JITTER
         correction = kinetic_fall + (jitter**2 - jitter_back**2) / 2
         return end, xp.where(self.uses_gradient, correction, jump_correction)
 
@@ -198,7 +199,7 @@ def _narrowed(spread: Metric, scores: jax.Array, relative: jax.Array) -> jax.Arr
     For a Gaussian they agree. Where modes lie apart, only the scores see how narrow each is.
     """
     size, root = len(scores), spread.root
-    whitened = materialise(spread.whiten(xp.where(xp.isfinite(scores), scores, 0)))
+    whitened = materialise(spread.whiten(finite_or_zero(scores)))
     squares = sum_rows(whitened**2)
     logs = xp.log(squares + size)
     is_known = (relative > 0) & xp.isfinite(logs)
@@ -215,8 +216,8 @@ def _narrowed(spread: Metric, scores: jax.Array, relative: jax.Array) -> jax.Arr
     return moments.make_definite(2 * product(narrow.T, narrow), 0, xp.sum(root**2, axis=1))
 
 
-def _log_brake(points: Points, metric: Metric, landscape: Landscape) -> jax.Array:
+def _log_brake(points: Points, metric: Metric, batched: BatchedDensity) -> jax.Array:
     """Return the log of the factor, at most 1, by which steps from these points shrink."""
-    squares = sum_rows(metric.whiten(landscape.force(points)) ** 2)
-    limit = _MAX_FORCE * math.sqrt(landscape.layout.size)
+    squares = sum_rows(metric.whiten(batched.force(points)) ** 2)
+    limit = _MAX_FORCE * math.sqrt(batched.layout.size)
     return materialise(-xp.log(xp.maximum(squares / limit, 1)) / 2)

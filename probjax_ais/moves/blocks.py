@@ -6,10 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.densities.conditional import Conditional
+from probjax_ais.densities.density import Density
 from probjax_ais.moves.composed import ComposedMove
-from probjax_ais.moves.conditional import Conditional
-from probjax_ais.moves.density import Density
-from probjax_ais.moves.ensemble import IdleTest, Move, PopulationMove, Report
+from probjax_ais.moves.ensemble import IdleTest, Move, MoveReport, PopulationMove
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population.block import Block
 
@@ -72,6 +72,6 @@ class Blocks(ComposedMove):
     def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
         return self.parts_overrides(particles)
 
-    def is_idle(self, test: IdleTest, starts: PyTree, ends: PyTree, report: Report) -> Any:
+    def is_idle(self, test: IdleTest, starts: PyTree, ends: PyTree, report: MoveReport) -> Any:
         flags = [flag for flag in self.idle_parts(test, starts, ends, report) if flag is not None]
         return jnp.any(jnp.stack(flags)) if flags else None

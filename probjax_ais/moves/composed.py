@@ -13,10 +13,10 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.contract import Adaptor, as_adaptor
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, replace_params
-from probjax_ais.moves.batch import Evaluation
+from probjax_ais.densities.batch import Evaluation
+from probjax_ais.densities.density import Density
 from probjax_ais.moves.chain import ChainMove
-from probjax_ais.moves.density import Density
-from probjax_ais.moves.ensemble import Ensemble, PopulationMove, Probe, Report, Starts, Task
+from probjax_ais.moves.ensemble import Ensemble, MoveReport, PopulationMove, Probe, Starts, Task
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import lift
 
@@ -127,7 +127,7 @@ class ComposedMove(ChainMove):
             part.rough_overrides(self.pick(i, particles)) for i, part in enumerate(self.parts)
         )
 
-    def idle_parts(self, test: Any, starts: PyTree, ends: PyTree, report: Report) -> list[Any]:
+    def idle_parts(self, test: Any, starts: PyTree, ends: PyTree, report: MoveReport) -> list[Any]:
         """Return each part's `is_idle`."""
         reports = self.spread(report[1].parts, "info")
         return [
@@ -154,7 +154,7 @@ class _ComposedEnsemble:
             known = self._task.evaluate(starts.particles)
         self.start = _Chains(starts.particles, known, starts.live)
 
-    def advance(self, chains: _Chains, index: jax.Array) -> tuple[_Chains, Report]:
+    def advance(self, chains: _Chains, index: jax.Array) -> tuple[_Chains, MoveReport]:
         move, live, reports = self._move, self._starts.live, []
         particles, has_gradient = chains.particles, live
         known: Evaluation | None = chains.evaluation

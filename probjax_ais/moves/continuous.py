@@ -14,11 +14,11 @@ from probjax_ais.adaptation.compose import compose_adaptors
 from probjax_ais.adaptation.metric import population_only_adaptor, rough_variances
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.moves.batch import Evaluation
+from probjax_ais.densities.batch import Evaluation
+from probjax_ais.densities.batched import BatchedDensity, Points
+from probjax_ais.densities.density import Density
 from probjax_ais.moves.chain import ChainMove
-from probjax_ais.moves.density import Density
-from probjax_ais.moves.ensemble import Ensemble, Probe, Report, Starts, Task
-from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.moves.ensemble import Ensemble, MoveReport, Probe, Starts, Task
 from probjax_ais.moves.params import Metric, make_params
 from probjax_ais.population.fusion import sum_rows
 from probjax_ais.population.layout import Layout
@@ -39,7 +39,7 @@ class ContinuousMove(ChainMove):
 
     @abc.abstractmethod
     def transition(
-        self, noise: Noise, current: Points, prepared: Any, landscape: Landscape, live: jax.Array
+        self, noise: Noise, current: Points, prepared: Any, batched: BatchedDensity, live: jax.Array
     ) -> tuple[Points, Any]:
         """Move each live chain, using `1 + d + spare_rows` rows of noise. The info is (n,)."""
 
@@ -87,23 +87,23 @@ class _ContinuousEnsemble:
         self._move, self._live, self._shares_gradients = move, live, task.shares_gradients
         self._noise = Noise(seeds)
         self._prepared = move.prepare(params, layout)
-        self._landscape = Landscape(task.density, layout, move.needs_gradients, task.batch_size)
-        self.start = self._landscape.resume(layout.to_columns(particles), evaluation)
+        self._batched = BatchedDensity(task.density, layout, move.needs_gradients, task.batch_size)
+        self.start = self._batched.resume(layout.to_columns(particles), evaluation)
 
-    def advance(self, chains: Points, index: jax.Array) -> tuple[Points, Report]:
+    def advance(self, chains: Points, index: jax.Array) -> tuple[Points, MoveReport]:
         noise = self._noise.for_turn(index, 1 + len(chains.columns) + self._move.spare_rows)
         chains, info = self._move.transition(
-            noise, chains, self._prepared, self._landscape, self._live
+            noise, chains, self._prepared, self._batched, self._live
         )
         return chains, (info.acceptance_rate, info)
 
     def read(self, chains: Points) -> tuple[PyTree, Evaluation | None]:
         values, gradients = chains.evaluation
         evaluation = Evaluation(values, gradients if self._shares_gradients else ())
-        return self._landscape.layout.from_columns(chains.columns), evaluation
+        return self._batched.layout.from_columns(chains.columns), evaluation
 
     def has_gradient(self, chains: Points) -> jax.Array:
         if not self._move.relies_on_gradient:
             return self._live
-        gradients = self._landscape.density.combine(chains.evaluation.gradients)
+        gradients = self._batched.density.combine(chains.evaluation.gradients)
         return self._live & xp.isfinite(sum_rows(gradients))

@@ -15,8 +15,8 @@ from probjax_ais.adaptation.compose import compose_adaptors
 from probjax_ais.core.checks import check_values, is_traced
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
-from probjax_ais.moves.density import Density
-from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.densities.batched import BatchedDensity, Points
+from probjax_ais.densities.density import Density
 from probjax_ais.moves.metropolis import MetropolisMove
 from probjax_ais.moves.params import Metric
 from probjax_ais.population.fusion import materialise, sum_rows
@@ -145,10 +145,10 @@ class CrankNicolson(MetropolisMove):
         return StudentProposal.of(params, layout, self.degrees_of_freedom)
 
     def propose(
-        self, noise: Noise, current: Points, prepared: StudentProposal, landscape: Landscape
+        self, noise: Noise, current: Points, prepared: StudentProposal, batched: BatchedDensity
     ) -> tuple[Points, jax.Array | float]:
         columns, log_correction = prepared.draw(noise, current.columns)
-        return landscape.visit(columns), log_correction
+        return batched.visit(columns), log_correction
 
 
 @jax.jit

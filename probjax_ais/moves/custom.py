@@ -11,7 +11,7 @@ from probjax_ais.core.derivatives import refuse_derivatives, refuse_derivatives_
 from probjax_ais.core.explaining import describe
 from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
-from probjax_ais.moves.density import Density, LogDensity, as_density
+from probjax_ais.densities.density import Density, LogDensity, as_density
 
 
 def custom_move(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.moves.composed import ComposedMove
-from probjax_ais.moves.ensemble import IdleTest, Move, PopulationMove, Report
+from probjax_ais.moves.ensemble import IdleTest, Move, MoveReport, PopulationMove
 from probjax_ais.moves.mapped import as_population_move
 
 
@@ -65,6 +65,6 @@ class Cycle(ComposedMove):
     def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
         return {"parts": self.parts_overrides(particles)}
 
-    def is_idle(self, test: IdleTest, starts: PyTree, ends: PyTree, report: Report) -> Any:
+    def is_idle(self, test: IdleTest, starts: PyTree, ends: PyTree, report: MoveReport) -> Any:
         flags = self.idle_parts(test, starts, ends, report)
         return None if any(flag is None for flag in flags) else jnp.all(jnp.stack(flags))

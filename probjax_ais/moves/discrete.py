@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.moves.batch import Evaluation
+from probjax_ais.densities.batch import Evaluation
+from probjax_ais.densities.batched import BatchedDensity, Points
 from probjax_ais.moves.chain import ChainMove
-from probjax_ais.moves.ensemble import Ensemble, Probe, Report, Starts, Task
-from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.moves.ensemble import Ensemble, MoveReport, Probe, Starts, Task
 from probjax_ais.moves.metropolis import MoveInfo
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
@@ -30,11 +30,11 @@ class DiscreteMove(ChainMove):
 
     @abc.abstractmethod
     def transition(
-        self, noise: Noise, current: Sites, landscape: Landscape, live: jax.Array
+        self, noise: Noise, current: Sites, batched: BatchedDensity, live: jax.Array
     ) -> tuple[Sites, MoveInfo]:
         """Move each live chain, using `2 + d * num_categories` rows of noise."""
 
-    def look_around(self, points: Points, landscape: Landscape) -> PyTree:
+    def look_around(self, points: Points, batched: BatchedDensity) -> PyTree:
         """Return what is worth remembering of these points between moves."""
         return None
 
@@ -69,18 +69,18 @@ class _DiscreteEnsemble:
         layout = move.layout(starts.particles)
         self._move, self._starts = move, starts
         self._movable = starts.live & move.is_in_range(starts.particles)
-        self._landscape = Landscape(task.density, layout, False, task.batch_size)
-        points = self._landscape.resume(layout.to_columns(starts.particles), starts.evaluation)
-        self.start = points, move.look_around(points, self._landscape)
+        self._batched = BatchedDensity(task.density, layout, False, task.batch_size)
+        points = self._batched.resume(layout.to_columns(starts.particles), starts.evaluation)
+        self.start = points, move.look_around(points, self._batched)
 
-    def advance(self, chains: Sites, index: jax.Array) -> tuple[Sites, Report]:
-        num_rows = 2 + self._landscape.layout.size * self._move.num_categories
+    def advance(self, chains: Sites, index: jax.Array) -> tuple[Sites, MoveReport]:
+        num_rows = 2 + self._batched.layout.size * self._move.num_categories
         noise = Noise(self._starts.seeds).for_turn(index, num_rows)
-        chains, info = self._move.transition(noise, chains, self._landscape, self._movable)
+        chains, info = self._move.transition(noise, chains, self._batched, self._movable)
         return chains, (info.acceptance_rate, info)
 
     def read(self, chains: Sites) -> tuple[PyTree, Evaluation | None]:
-        return self._landscape.layout.from_columns(chains[0].columns), chains[0].evaluation
+        return self._batched.layout.from_columns(chains[0].columns), chains[0].evaluation
 
     def has_gradient(self, chains: Sites) -> jax.Array:
         return self._starts.live

@@ -9,14 +9,14 @@ from jax.typing import ArrayLike
 
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.pytrees import PyTree, fields_of
-from probjax_ais.moves.batch import Columns, Evaluation, Rows
-from probjax_ais.moves.density import Density
+from probjax_ais.densities.batch import Columns, Evaluation, Rows
+from probjax_ais.densities.density import Density
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.particles import is_real
 
 Move: TypeAlias = Callable[[Any], Any]
 # The acceptance rate, shape (n,), and the move's own info, with a leading axis of n.
-Report: TypeAlias = tuple[jax.Array, PyTree]
+MoveReport: TypeAlias = tuple[jax.Array, PyTree]
 # Returns a density and a position inside its support. Only users' moves call it.
 Probe: TypeAlias = Callable[[], tuple[Density, PyTree]]
 # Maps where real chains started and ended, and their acceptance rate, to whether they idled.
@@ -60,7 +60,7 @@ class Ensemble(Protocol):
 
     start: PyTree
 
-    def advance(self, chains: PyTree, index: jax.Array) -> tuple[PyTree, Report]:
+    def advance(self, chains: PyTree, index: jax.Array) -> tuple[PyTree, MoveReport]:
         """Take step number `index` of every chain."""
 
     def read(self, chains: PyTree) -> tuple[PyTree, Evaluation | None]:
@@ -112,7 +112,7 @@ class PopulationMove(abc.ABC):
         """Return which particles have only categories that the move knows, shape (n,)."""
         return True
 
-    def is_idle(self, test: IdleTest, starts: PyTree, ends: PyTree, report: Report) -> Any:
+    def is_idle(self, test: IdleTest, starts: PyTree, ends: PyTree, report: MoveReport) -> Any:
         """Whether the chains went next to nowhere; None if they may rightly do so."""
         # A discrete model may rightly freeze, and a move that proposes nothing may rightly stay.
         if "acceptance_rate" in fields_of(report[1]) and is_real(starts):

@@ -8,7 +8,7 @@ import jax
 from probjax_ais._jax import control
 from probjax_ais.core.checks import check_count
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.densities.batched import BatchedDensity, Points
 from probjax_ais.moves.metropolis import MetropolisMove
 from probjax_ais.moves.params import Metric, MoveParams
 from probjax_ais.population.fusion import materialise, sum_rows
@@ -66,12 +66,14 @@ class Hamiltonian(MetropolisMove):
         return self.num_integration_steps
 
     def propose(
-        self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
+        self, noise: Noise, current: Points, metric: Metric, batched: BatchedDensity
     ) -> tuple[Points, jax.Array | float]:
         # Skewed, since a step that is too long is wasted and one that is too short is not.
-        stretch = materialise(1.25 - 0.75 * noise.spread_uniform(landscape.layout.dtype) ** 2)
-        leapfrog = Leapfrog(metric, landscape, stretch)
-        return leapfrog.land(leapfrog.fly(noise.skip(1), current, self.num_integration_steps))
+        stretch = materialise(1.25 - 0.75 * noise.spread_uniform(batched.layout.dtype) ** 2)
+        leapfrog = Leapfrog(metric, batched, stretch)
+        return leapfrog.finish(
+            leapfrog.integrate_afresh(noise.skip(1), current, self.num_integration_steps)
+        )
 
 
 @pytree_dataclass
@@ -86,13 +88,13 @@ class Langevin(MetropolisMove):
         return 1.4 * size ** (-1 / 6)
 
     def propose(
-        self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
+        self, noise: Noise, current: Points, metric: Metric, batched: BatchedDensity
     ) -> tuple[Points, jax.Array | float]:
-        leapfrog = Leapfrog(metric, landscape, stretch=1.0)
-        return leapfrog.land(leapfrog.fly(noise, current, num_steps=1))
+        leapfrog = Leapfrog(metric, batched, stretch=1.0)
+        return leapfrog.finish(leapfrog.integrate_afresh(noise, current, num_steps=1))
 
 
-class Flight(NamedTuple):
+class Trajectory(NamedTuple):
     """Trajectories at their last position, before its evaluation. Each field is (d, n)."""
 
     columns: jax.Array
@@ -104,37 +106,45 @@ class Leapfrog(NamedTuple):
     """The leapfrog integrator, with each chain's steps scaled by its `stretch`."""
 
     metric: Metric
-    landscape: Landscape
+    batched: BatchedDensity
     stretch: jax.Array | float
 
-    def fly(self, noise: Noise, start: Points, num_steps: int | jax.Array) -> Flight:
+    def integrate_afresh(
+        self, noise: Noise, start: Points, num_steps: int | jax.Array
+    ) -> Trajectory:
         """Integrate from fresh momenta."""
-        layout = self.landscape.layout
-        return self.launch(materialise(noise.normal(layout.size, layout.dtype)), start, num_steps)
+        layout = self.batched.layout
+        return self.integrate(
+            materialise(noise.normal(layout.size, layout.dtype)), start, num_steps
+        )
 
-    def launch(self, first_momenta: jax.Array, start: Points, num_steps: int | jax.Array) -> Flight:
+    def integrate(
+        self, first_momenta: jax.Array, start: Points, num_steps: int | jax.Array
+    ) -> Trajectory:
         """Integrate from these momenta."""
 
         def step(_: int, phase: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             columns, momenta = phase
-            return self._drift(columns, self._kick(momenta, self.landscape.visit(columns), 1.0))
+            return self._drift(columns, self._kick(momenta, self.batched.visit(columns), 1.0))
 
         phase = self._drift(start.columns, self._kick(first_momenta, start, 0.5))
         if not (isinstance(num_steps, int) and num_steps == 1):
             phase = control.fori_loop(0, num_steps - 1, step, phase)
-        return Flight(*phase, first_momenta)
+        return Trajectory(*phase, first_momenta)
 
-    def land(self, flight: Flight) -> tuple[Points, jax.Array]:
+    def finish(self, trajectory: Trajectory) -> tuple[Points, jax.Array]:
         """Return the end of each trajectory, and its fall in kinetic energy."""
-        end = self.landscape.visit(flight.columns)
-        return end, 0.5 * sum_rows(flight.first_momenta**2 - self.last_momenta(flight, end) ** 2)
+        end = self.batched.visit(trajectory.columns)
+        return end, 0.5 * sum_rows(
+            trajectory.first_momenta**2 - self.last_momenta(trajectory, end) ** 2
+        )
 
-    def last_momenta(self, flight: Flight, end: Points) -> jax.Array:
-        """Return the momenta with which the trajectories land."""
-        return self._kick(flight.momenta, end, 0.5)
+    def last_momenta(self, trajectory: Trajectory, end: Points) -> jax.Array:
+        """Return the momenta with which the trajectories finish."""
+        return self._kick(trajectory.momenta, end, 0.5)
 
     def _kick(self, momenta: jax.Array, points: Points, share: float) -> jax.Array:
-        return momenta + share * self.stretch * self.metric.whiten(self.landscape.force(points))
+        return momenta + share * self.stretch * self.metric.whiten(self.batched.force(points))
 
     def _drift(self, columns: jax.Array, momenta: jax.Array) -> tuple[jax.Array, jax.Array]:
         return materialise(columns + self.stretch * self.metric.displace(momenta)), momenta

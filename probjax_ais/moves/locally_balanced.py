@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from probjax_ais._jax.control import select
 from probjax_ais.core.checks import check_count
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
+from probjax_ais.densities.batched import BatchedDensity, Points
 from probjax_ais.moves.discrete import DiscreteMove, Sites, shifted, with_site
-from probjax_ais.moves.landscape import Landscape, Points
 from probjax_ais.moves.metropolis import MoveInfo, accept, is_invalid
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import num_coordinates
@@ -55,14 +55,14 @@ class LocallyBalanced(DiscreteMove):
         # The first move at each temperature looks around twice.
         return 1 + 2 * (1 if self.use_gradient else num_coordinates(particle) * len(self._shifts))
 
-    def look_around(self, points: Points, landscape: Landscape) -> _Surroundings:
-        rises = (self._estimate if self.use_gradient else self._measure)(points, landscape)
+    def look_around(self, points: Points, batched: BatchedDensity) -> _Surroundings:
+        rises = (self._estimate if self.use_gradient else self._measure)(points, batched)
         scores = jnp.where(is_invalid(rises), -jnp.inf, rises / 2)
         log_total = jnp.logaddexp(jax.nn.logsumexp(scores, axis=(0, 1)), 0)
         return _Surroundings(scores, log_total, is_invalid(rises).sum(axis=(0, 1), dtype=float))
 
     def transition(
-        self, noise: Noise, current: Sites, landscape: Landscape, live: jax.Array
+        self, noise: Noise, current: Sites, batched: BatchedDensity, live: jax.Array
     ) -> tuple[Sites, MoveInfo]:
         points, (scores, log_total, num_invalid) = current
         sites, chains = jnp.arange(len(scores))[:, None], jnp.arange(len(live))
@@ -73,11 +73,11 @@ class LocallyBalanced(DiscreteMove):
         changes = live & (jnp.max(bids, axis=0) > noise.skip(1).gumbel(scores.dtype))
 
         new = jnp.where(changes & (sites == site), options[site, shift, chains], points.columns)
-        proposed = landscape.visit(new)
-        new_scores, new_log_total, _ = surroundings = self.look_around(proposed, landscape)
+        proposed = batched.visit(new)
+        new_scores, new_log_total, _ = surroundings = self.look_around(proposed, batched)
         there = scores[site, shift, chains] - log_total
         back = new_scores[site, len(self._shifts) - 1 - shift, chains] - new_log_total
-        rise = landscape.rise(points.evaluation, proposed.evaluation)
+        rise = batched.rise(points.evaluation, proposed.evaluation)
         accepted, probability = accept(noise, rise + back - there, changes)
         info = MoveInfo(probability, num_invalid + is_invalid(rise))
         return select(accepted, (proposed, surroundings), current), info
@@ -90,20 +90,18 @@ class LocallyBalanced(DiscreteMove):
         shifts = jnp.array(self._shifts, columns.dtype)[:, None]
         return shifted(columns[:, None], shifts, self.num_categories)
 
-    def _measure(self, points: Points, landscape: Landscape) -> jax.Array:
+    def _measure(self, points: Points, batched: BatchedDensity) -> jax.Array:
         options = self._options(points.columns)
 
         def rise(change: tuple[jax.Array, jax.Array]) -> jax.Array:
-            neighbour = landscape.visit(with_site(points.columns, *change))
-            return landscape.rise(points.evaluation, neighbour.evaluation)
+            neighbour = batched.visit(with_site(points.columns, *change))
+            return batched.rise(points.evaluation, neighbour.evaluation)
 
         sites = jnp.repeat(jnp.arange(len(options)), len(self._shifts))
         return jax.lax.map(rise, (sites, jax.lax.collapse(options, 0, 2))).reshape(options.shape)
 
-    def _estimate(self, points: Points, landscape: Landscape) -> jax.Array:
-        relaxed = dataclasses.replace(
-            landscape, layout=landscape.layout.as_real(), with_gradients=True
-        )
+    def _estimate(self, points: Points, batched: BatchedDensity) -> jax.Array:
+        relaxed = dataclasses.replace(batched, layout=batched.layout.as_real(), with_gradients=True)
         try:
             gradients = relaxed.force(relaxed.visit(points.columns.astype(float)))
         except (IndexError, TypeError, ValueError) as error:

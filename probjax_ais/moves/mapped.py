@@ -9,11 +9,20 @@ from jax.tree_util import Partial
 
 from probjax_ais.core.contract import Adaptor
 from probjax_ais.core.explaining import noting
-from probjax_ais.core.packing import Code, Packed, pack_function
+from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass, static
-from probjax_ais.moves.batch import Evaluation
-from probjax_ais.moves.density import Density
-from probjax_ais.moves.ensemble import Ensemble, Move, PopulationMove, Probe, Report, Starts, Task
+from probjax_ais.core.recording import is_slot
+from probjax_ais.densities.batch import Evaluation
+from probjax_ais.densities.density import Density
+from probjax_ais.moves.ensemble import (
+    Ensemble,
+    Move,
+    MoveReport,
+    PopulationMove,
+    Probe,
+    Starts,
+    Task,
+)
 from probjax_ais.population import particles as population
 from probjax_ais.population.noise import Noise
 
@@ -57,10 +66,17 @@ class MappedMove(PopulationMove):
         return 2  # What it really does is unknown.
 
     def adaptor(self, density: Density) -> Adaptor:
-        if isinstance(self.move, Packed):
-            return _kernel(self.move, density).default_adaptation()
+        if not is_slot(self.move):
+            return _kernel(self.move.unpack(), density).default_adaptation()
         names = "init", "update", "finalize"
         return Adaptor(*(Partial(_adapt, self.move, density, name) for name in names))
+
+    def move_once(
+        self, density: Density, init_key: jax.Array, key: jax.Array, position: PyTree, params: Any
+    ) -> PyTree:
+        """Return where one step takes a chain that starts at `position`."""
+        start = self.move.apply(_start, density, init_key, position)
+        return self.move.apply(_step, density, key, start, params)[0].position
 
 
 def _kernel(move: Move, density: Density) -> Any:
@@ -117,7 +133,7 @@ class _KernelEnsemble:
                 f"{type(self.start).__name__}."
             )
 
-    def advance(self, chains: PyTree, index: jax.Array) -> tuple[PyTree, Report]:
+    def advance(self, chains: PyTree, index: jax.Array) -> tuple[PyTree, MoveReport]:
         return self._map(_step, index + 1, chains, self._params)
 
     def read(self, chains: PyTree) -> tuple[PyTree, Evaluation | None]:

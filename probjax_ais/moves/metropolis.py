@@ -11,8 +11,8 @@ from probjax_ais._jax.arrays import (
     xp,
 )
 from probjax_ais._jax.control import select
+from probjax_ais.densities.batched import BatchedDensity, Points
 from probjax_ais.moves.continuous import ContinuousMove
-from probjax_ais.moves.landscape import Landscape, Points
 from probjax_ais.population.fusion import materialise
 from probjax_ais.population.noise import Noise
 
@@ -46,7 +46,7 @@ class MetropolisMove(ContinuousMove):
 
     @abc.abstractmethod
     def propose(
-        self, noise: Noise, current: Points, prepared: Any, landscape: Landscape
+        self, noise: Noise, current: Points, prepared: Any, batched: BatchedDensity
     ) -> tuple[Points, jax.Array | float]:
         """Return proposals, and the log ratio of reverse to forward proposal density.
 
@@ -58,9 +58,9 @@ class MetropolisMove(ContinuousMove):
         return MoveInfo(probability, as_float(is_invalid(rise)))
 
     def transition(
-        self, noise: Noise, current: Points, prepared: Any, landscape: Landscape, live: jax.Array
+        self, noise: Noise, current: Points, prepared: Any, batched: BatchedDensity, live: jax.Array
     ) -> tuple[Points, Any]:
-        proposed, log_correction = self.propose(noise.skip(1), current, prepared, landscape)
-        rise = landscape.rise(current.evaluation, proposed.evaluation)
+        proposed, log_correction = self.propose(noise.skip(1), current, prepared, batched)
+        rise = batched.rise(current.evaluation, proposed.evaluation)
         accepted, probability = accept(noise, rise + log_correction, live)
         return select(accepted, proposed, current), self.report(probability, rise)

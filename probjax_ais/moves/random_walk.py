@@ -5,7 +5,7 @@ from typing import ClassVar
 import jax
 
 from probjax_ais.core.pytrees import pytree_dataclass, static
-from probjax_ais.moves.landscape import Landscape, Points
+from probjax_ais.densities.batched import BatchedDensity, Points
 from probjax_ais.moves.metropolis import MetropolisMove
 from probjax_ais.moves.params import Metric
 from probjax_ais.population.fusion import materialise
@@ -42,7 +42,7 @@ class RandomWalk(MetropolisMove):
         return 2.38 * size ** (-1 / 2)
 
     def propose(
-        self, noise: Noise, current: Points, metric: Metric, landscape: Landscape
+        self, noise: Noise, current: Points, metric: Metric, batched: BatchedDensity
     ) -> tuple[Points, jax.Array | float]:
-        draws = noise.normal(landscape.layout.size, landscape.layout.dtype)
-        return landscape.visit(materialise(current.columns + metric.displace(draws))), 0.0
+        draws = noise.normal(batched.layout.size, batched.layout.dtype)
+        return batched.visit(materialise(current.columns + metric.displace(draws))), 0.0

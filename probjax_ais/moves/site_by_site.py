@@ -10,9 +10,9 @@ import jax.numpy as jnp
 from probjax_ais._jax.control import select
 from probjax_ais.core.checks import check_count
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.moves.batch import Evaluation
+from probjax_ais.densities.batch import Evaluation
+from probjax_ais.densities.batched import BatchedDensity, Points
 from probjax_ais.moves.discrete import DiscreteMove, Sites, shifted, with_site
-from probjax_ais.moves.landscape import Landscape, Points
 from probjax_ais.moves.metropolis import MoveInfo, accept, is_invalid
 from probjax_ais.population.fusion import materialise
 from probjax_ais.population.noise import Noise
@@ -70,12 +70,12 @@ class _Trials(NamedTuple):
 class _Site:
     index: jax.Array
     old: _Choice
-    landscape: Landscape
+    batched: BatchedDensity
 
     def attempt(self, trials: _Trials, values: jax.Array) -> tuple[_Trials, _Choice, jax.Array]:
         """Evaluate these values; also return the rise in log density from the old ones."""
-        columns, evaluation = self.landscape.visit(with_site(trials.columns, self.index, values))
-        rise = self.landscape.rise(self.old.evaluation, evaluation)
+        columns, evaluation = self.batched.visit(with_site(trials.columns, self.index, values))
+        rise = self.batched.rise(self.old.evaluation, evaluation)
         return (
             _Trials(columns, trials.num_invalid + is_invalid(rise)),
             _Choice(values, evaluation),
@@ -91,12 +91,12 @@ class _Sweep(DiscreteMove):
         """Update a site, using `num_categories` rows of noise."""
 
     def transition(
-        self, noise: Noise, current: Sites, landscape: Landscape, live: jax.Array
+        self, noise: Noise, current: Sites, batched: BatchedDensity, live: jax.Array
     ) -> tuple[Sites, MoveInfo]:
         def update(index: jax.Array, carry: tuple[_Trials, Evaluation]) -> Any:
             trials, evaluation = carry
             # Read from the start of the sweep, which leaves the matrix free to be overwritten.
-            site = _Site(index, _Choice(first[index], evaluation), landscape)
+            site = _Site(index, _Choice(first[index], evaluation), batched)
             trials, new = self.choose(
                 noise.for_turn(index, self.num_categories), site, trials, live
             )

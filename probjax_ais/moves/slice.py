@@ -7,9 +7,9 @@ import jax.numpy as jnp
 
 from probjax_ais._jax.control import select
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.moves.batch import Evaluation
+from probjax_ais.densities.batch import Evaluation
+from probjax_ais.densities.batched import BatchedDensity, Points
 from probjax_ais.moves.continuous import ContinuousMove
-from probjax_ais.moves.landscape import Landscape, Points
 from probjax_ais.moves.metropolis import MoveInfo, is_invalid
 from probjax_ais.moves.params import Metric
 from probjax_ais.population.fusion import materialise, sum_rows
@@ -25,7 +25,7 @@ def slice_sampler(*, dense: bool = False) -> ContinuousMove:
 
     It needs no gradient, and moves even if its step size is far too large. Its params are
     `MoveParams`: `step_size` is the width of the first interval, which may grow 16-fold. Its
-    `acceptance_rate` is one over the number of draws that it took to land in the slice.
+    `acceptance_rate` is one over the number of draws that it took to finish in the slice.
 
     Args:
         dense: Whether the metric is a (d, d) matrix rather than a (d,) diagonal.
@@ -71,9 +71,14 @@ class SliceSampler(ContinuousMove):
         return 12  # About what the slowest chain of a tuned population takes.
 
     def transition(
-        self, noise: Noise, current: Points, metric: Metric, landscape: Landscape, live: jax.Array
+        self,
+        noise: Noise,
+        current: Points,
+        metric: Metric,
+        batched: BatchedDensity,
+        live: jax.Array,
     ) -> tuple[Points, MoveInfo]:
-        size, dtype = landscape.layout.size, landscape.layout.dtype
+        size, dtype = batched.layout.size, batched.layout.dtype
         level, offset, share = (noise.skip(row).uniform(dtype) for row in range(3))
         normals = materialise(noise.skip(3).normal(size, dtype))
         direction = materialise(metric.displace(normals / jnp.sqrt(sum_rows(normals**2))))
@@ -86,8 +91,8 @@ class SliceSampler(ContinuousMove):
             uniform = noise.skip(3 + size).skip(old.num_draws).uniform(dtype)
             drawn = old.low + uniform * (old.high - old.low)
             trial = materialise(jnp.select([lowers, raises, draws], [old.low, old.high, drawn], 0))
-            evaluation = landscape.visit(current.columns + trial * direction).evaluation
-            rise = landscape.rise(current.evaluation, evaluation)
+            evaluation = batched.visit(current.columns + trial * direction).evaluation
+            rise = batched.rise(current.evaluation, evaluation)
             is_inside = (rise >= jnp.log(level)) & ~is_invalid(rise)
             lands, shrinks = draws & is_inside, draws & ~is_inside
             num_draws = old.num_draws + draws

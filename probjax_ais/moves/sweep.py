@@ -14,10 +14,10 @@ from probjax_ais._jax.arrays import (
     xp,
 )
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.densities.batch import Evaluation
 from probjax_ais.moves import correlation
-from probjax_ais.moves.batch import Evaluation
-from probjax_ais.moves.ensemble import Ensemble, Report, Starts
-from probjax_ais.population import halves
+from probjax_ais.moves.ensemble import Ensemble, MoveReport, Starts
+from probjax_ais.population import cross_fitting
 
 
 class Moved(NamedTuple):
@@ -33,7 +33,7 @@ class Moved(NamedTuple):
 
     particles: PyTree
     evaluation: Evaluation | None
-    report: Report
+    report: MoveReport
     has_gradient: jax.Array
     num_moves: jax.Array
 
@@ -107,13 +107,13 @@ def in_halves(run: Callable[[PyTree, Starts], Moved], params: PyTree, starts: St
     num_chains = len(starts.live)
 
     def split(tree: PyTree, axis: int = 0) -> PyTree:
-        return jax.tree.map(partial(halves.split, axis=axis), tree)
+        return jax.tree.map(partial(cross_fitting.split, axis=axis), tree)
 
     def join(tree: PyTree, axis: int = 0) -> PyTree:
-        return jax.tree.map(partial(halves.join, num_chains=num_chains, axis=axis), tree)
+        return jax.tree.map(partial(cross_fitting.join, num_chains=num_chains, axis=axis), tree)
 
     def run_half(inputs: tuple[jax.Array, Starts]) -> Moved:
-        return run(halves.params_for(params, inputs[0]), inputs[1])
+        return run(cross_fitting.params_for(params, inputs[0]), inputs[1])
 
     both = split(starts._replace(evaluation=None))._replace(evaluation=split(starts.evaluation, -1))
     moved = jax.lax.map(run_half, (xp.arange(2), both))

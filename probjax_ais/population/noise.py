@@ -14,7 +14,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais._jax.arrays import (
-    erfinv,
+    is_host,
     unless_on_host,
     xp,
 )
@@ -40,6 +40,8 @@ class Noise(NamedTuple):
     def of(cls, key: jax.Array, num_particles: int) -> "Noise":
         """Return the table that belongs to `key`."""
         words = words_of(key)
+        if is_host():  # Only `_generator` reads them.
+            return cls(tuple(np.broadcast_to(words[:, None], (2, num_particles))))  # type: ignore[arg-type]
         even = 2 * xp.arange(num_particles, dtype=xp.uint32)
         first, second = (_hash(counters, words[0], words[1]) for counters in (even, even + 1))
         return cls((materialise(first), materialise(second)))
@@ -59,15 +61,23 @@ class Noise(NamedTuple):
 
     def word(self) -> jax.Array:
         """Return the first row as uint32, shape (n,), or (..., n) after such a `skip`."""
-        return _hash(xp.asarray(self.first_row, xp.uint32), *self.seeds)
+        return (
+            self.bits(1)[0]
+            if is_host()
+            else _hash(xp.asarray(self.first_row, xp.uint32), *self.seeds)
+        )
 
     def bits(self, num_rows: int) -> jax.Array:
         """Return the first rows as uint32, shape (num_rows, n)."""
+        if is_host():
+            return self._generator().integers(2**32, size=self._shape(num_rows), dtype=np.uint32)
         rows = self.first_row + xp.arange(num_rows, dtype=xp.uint32)
         return _hash(rows[:, None], self.seeds[0][None], self.seeds[1][None])
 
     def normal(self, num_rows: int, dtype: Any) -> jax.Array:
         """Return the first rows as standard normal draws, shape (num_rows, n)."""
+        if is_host():
+            return self._generator().standard_normal(self._shape(num_rows), dtype)
         return to_normal(_centred(self.bits(num_rows), dtype))
 
     def uniform(self, dtype: Any) -> jax.Array:
@@ -99,6 +109,8 @@ class Noise(NamedTuple):
 
         By Marsaglia and Tsang's rejection method. All attempts fail less than once in 1e6.
         """
+        if is_host():
+            return self._generator().standard_gamma(shape, len(self.seeds[0]), shape.dtype)
         centred = _centred(self.bits(GAMMA_ROWS), shape.dtype)
         normals, uniforms = to_normal(centred[::2]), 0.5 + 0.5 * centred[1::2]
         mode = shape - 1 / 3
@@ -114,6 +126,14 @@ class Noise(NamedTuple):
     def keys(self, index: int | jax.Array) -> jax.Array:
         """Return pair of rows number `index` as random keys, shape (n,)."""
         return as_keys(self.skip(2 * index).bits(2))
+
+    def _generator(self) -> Any:
+        """On the host the hash has no fusion to gain from, and NumPy's own generator is faster."""
+        key = np.array([self.seeds[0][0], self.seeds[1][0]], np.uint64)
+        return np.random.Generator(np.random.Philox(key=key, counter=[0, 0, 0, self.first_row]))
+
+    def _shape(self, num_rows: int) -> tuple[int, int]:
+        return num_rows, len(self.seeds[0])
 
 
 def as_keys(words: jax.Array) -> jax.Array:
@@ -138,7 +158,7 @@ def fork(key: jax.Array, index: ArrayLike) -> jax.Array:
 def to_normal(x: jax.Array) -> jax.Array:
     """Turn uniform draws from (-1, 1) into standard normal ones."""
     if x.dtype != xp.float32:
-        return 2**0.5 * erfinv(x)
+        return 2**0.5 * jax.lax.erf_inv(x)
     tail = -0.125 * xp.log((1 - x) * (1 + x))
     return x * _polynomial(_NUMERATOR, tail) / _polynomial(_DENOMINATOR, tail)
 

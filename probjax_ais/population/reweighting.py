@@ -35,13 +35,13 @@ class Product(NamedTuple):
     def onto(self, state: Any) -> Any:
         """Return a sampler's state with these weights, and their gain added to its evidence."""
         log_evidence, remainder = weights.add_exactly(
-            state.log_evidence, state.ledger.evidence_remainder, self.log_gain
+            state.log_evidence, state.bookkeeping.evidence_remainder, self.log_gain
         )
         return state._replace(
             log_weights=self.log_weights,
             log_evidence=log_evidence,
             nan_share=self.nan_share,
-            ledger=state.ledger._replace(evidence_remainder=remainder),
+            bookkeeping=state.bookkeeping._replace(evidence_remainder=remainder),
         )
 
 

@@ -5,6 +5,7 @@ import math
 import jax
 
 from probjax_ais._jax.arrays import (
+    finite_or_zero,
     xp,
 )
 from probjax_ais.core.pytrees import PyTree
@@ -52,7 +53,7 @@ def is_negligible(marked: jax.Array, log_weights: jax.Array) -> jax.Array:
 def log_sum(logs: jax.Array, axis: int = 0) -> jax.Array:
     """Return the log of the sum of weights along `axis`, which is kept."""
     largest = xp.max(logs, axis=axis, keepdims=True)
-    largest = xp.where(xp.isfinite(largest), largest, 0)
+    largest = finite_or_zero(largest)
     return largest + xp.log(xp.sum(xp.exp(logs - largest), axis=axis, keepdims=True))
 
 

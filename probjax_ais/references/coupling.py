@@ -7,6 +7,7 @@ import jax
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import (
     add_at,
+    finite_or_zero,
     product,
     xp,
 )
@@ -169,7 +170,7 @@ def _intercepts(values: jax.Array, predictors: jax.Array, shares: jax.Array) -> 
 
     centred = predictors - mean(predictors)
     correction = mean(predictors) * mean(centred * values) / mean(centred**2)
-    return mean(values) - xp.where(xp.isfinite(correction), correction, 0)
+    return mean(values) - finite_or_zero(correction)
 
 
 def _mean(rows: jax.Array) -> jax.Array:

@@ -6,6 +6,7 @@ import jax
 
 from probjax_ais._jax.arrays import (
     as_float,
+    finite_or_zero,
     xp,
 )
 from probjax_ais.population.particles import take
@@ -38,7 +39,7 @@ class Pool(NamedTuple):
     ) -> "Pool":
         """Return a pool in the default float dtype, given the gradient of each term, if any."""
         scores = sum(gradients, xp.zeros(columns.shape, float))
-        return cls(as_float(columns), logdensities, xp.where(xp.isfinite(scores), scores, 0))
+        return cls(as_float(columns), logdensities, finite_or_zero(scores))
 
     def loss(self, logdensities: jax.Array, weights: jax.Array) -> jax.Array:
         """Judge a normalised density by its values at the points, shape (..., n).

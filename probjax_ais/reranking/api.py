@@ -24,7 +24,7 @@ from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population.particles import count
 from probjax_ais.reranking.certificate import MIN_EFFECTIVE_RUNS, Reranking, certify
-from probjax_ais.reranking.runs import Contest
+from probjax_ais.reranking.runs import Candidates
 
 
 def certified_rerank(
@@ -101,7 +101,7 @@ def certified_rerank(
     check_count("num_bootstrap", num_bootstrap, minimum=int(np.ceil(2 / alpha)))
     if on_nan not in ("abstain", "reject"):
         raise ValueError(f"on_nan must be 'abstain' or 'reject', but got {on_nan!r}.")
-    contest = Contest(
+    classes = Candidates(
         energy=pack_function("energy", energy),
         sample_base=pack_function("sample_base", sample_base),
         candidates=keep_order(candidates),
@@ -116,7 +116,7 @@ def certified_rerank(
         reject_nan=on_nan == "reject",
     )
     log_sizes = jnp.asarray(log_cardinality, float)
-    return _rerank(key, contest, log_sizes, fallback, float(alpha), num_bootstrap)
+    return _rerank(key, classes, log_sizes, fallback, float(alpha), num_bootstrap)
 
 
 def _check_classes(size: int, log_cardinality: ArrayLike, fallback: ArrayLike) -> None:
@@ -137,13 +137,13 @@ def _check_classes(size: int, log_cardinality: ArrayLike, fallback: ArrayLike) -
 @partial(compiled, static_argnums=(4, 5))
 def _rerank(
     key: jax.Array,
-    contest: Contest,
+    classes: Candidates,
     log_sizes: jax.Array,
     fallback: Any,
     alpha: float,
     num_bootstrap: int,
 ) -> Reranking:
     run_key, bootstrap_key = jax.random.split(key)
-    log_sizes = jnp.broadcast_to(log_sizes, (count(contest.candidates),))
-    runs = contest.play(run_key, jnp.isneginf(log_sizes))
+    log_sizes = jnp.broadcast_to(log_sizes, (count(classes.candidates),))
+    runs = classes.play(run_key, jnp.isneginf(log_sizes))
     return certify(bootstrap_key, runs, log_sizes, fallback, alpha, num_bootstrap)

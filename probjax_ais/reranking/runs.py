@@ -9,11 +9,11 @@ from jax.typing import ArrayLike
 
 from probjax_ais._jax.control import select
 from probjax_ais._jax.vmap_axis import anywhere_in_batch
-from probjax_ais.annealing.survey import anneal
+from probjax_ais.annealing.pilot import anneal
 from probjax_ais.core.packing import Code
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure, or_else, unless_zero
-from probjax_ais.moves.density import nan_as_zero, scalar
+from probjax_ais.densities.density import nan_as_zero, scalar
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population import weights
 from probjax_ais.population.particles import count, draw_many, take
@@ -41,7 +41,7 @@ class Runs(NamedTuple):
 
 
 @pytree_dataclass
-class Contest:
+class Candidates:
     """The candidates, their energy and base, and the settings of their runs."""
 
     energy: Code

@@ -10,14 +10,15 @@ from probjax_ais._jax.arrays import (
 )
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure, or_else
-from probjax_ais.moves.batch import Evaluation
-from probjax_ais.moves.density import scale
+from probjax_ais.densities.batch import Evaluation
+from probjax_ais.densities.density import scale
+from probjax_ais.densities.paths import Target
+from probjax_ais.moves.ensemble import MoveReport
 from probjax_ais.population import weights
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.particles import count, take
 from probjax_ais.tempering.mutation import Mutation
-from probjax_ais.tempering.paths import Target
-from probjax_ais.tempering.state import SamplerInfo, SamplerState
+from probjax_ais.tempering.state import SamplerState
 
 # A step is idle if its moves accept less than this,
 _IDLE_ACCEPTANCE = 1e-3
@@ -36,17 +37,20 @@ def num_chains(state: SamplerState, mutation: Mutation) -> jax.Array:
 
 
 def count_idle_steps(
-    state: SamplerState, starts: PyTree, info: SamplerInfo, mutation: Mutation
+    state: SamplerState,
+    starts: PyTree,
+    resampled: jax.Array,
+    report: MoveReport,
+    mutation: Mutation,
 ) -> SamplerState:
     """Note whether the moves from `starts` to this state went next to nowhere."""
-    test, report = functools.partial(_is_idle, info.resampled), (info.acceptance_rate, info.move)
-    is_idle = (
-        mutation.move.is_idle(test, starts, state.particles, report) if mutation.num_moves else None
-    )
+    test, is_idle = functools.partial(_is_idle, resampled), None
+    if mutation.num_moves and mutation.must_mix:
+        is_idle = mutation.move.is_idle(test, starts, state.particles, report)
     if is_idle is None:
         return state
-    steps = xp.where(is_idle, state.ledger.idle_steps + 1, 0)
-    return state._replace(ledger=state.ledger._replace(idle_steps=steps))
+    steps = xp.where(is_idle, state.bookkeeping.idle_steps + 1, 0)
+    return state._replace(bookkeeping=state.bookkeeping._replace(idle_steps=steps))
 
 
 def check_moves(
@@ -85,7 +89,7 @@ def _is_idle(resampled: jax.Array, starts: PyTree, ends: PyTree, rate: jax.Array
 
 def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Array:
     """Whether the last `min_steps` or more steps were idle, beyond what chance explains."""
-    steps = state.ledger.idle_steps
+    steps = state.bookkeeping.idle_steps
     num_proposals = steps * num_chains(state, mutation) * mutation.num_moves
     return (steps >= min_steps) & (num_proposals >= _MIN_IDLE_PROPOSALS)
 
@@ -93,7 +97,7 @@ def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Arr
 def has_lost_precision(state: SamplerState, target: Target, evaluation: Evaluation) -> jax.Array:
     """Whether rounding changes a typical particle's log density by about a nat."""
     terms = map(scale, target.coefficients, evaluation.values)
-    epsilons = target.epsilons(state.ledger.offender)
+    epsilons = target.epsilons(state.bookkeeping.offender)
     errors = [epsilon * xp.abs(term) for epsilon, term in zip(epsilons, terms, strict=True)]
     worst = functools.reduce(xp.maximum, errors)
     typical = xp.sum(worst * xp.exp(state.log_weights), where=weights.is_live(state.log_weights))

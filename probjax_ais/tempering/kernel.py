@@ -19,10 +19,11 @@ from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.recording import Signature
 from probjax_ais.core.status import Status, blame, first_failure, or_else
+from probjax_ais.densities.paths import Target
+from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_moves
 from probjax_ais.population.particles import count, probe_densities, take
 from probjax_ais.tempering import health
 from probjax_ais.tempering.mutation import Mutation
-from probjax_ais.tempering.paths import Target
 from probjax_ais.tempering.state import SamplerInfo, SamplerState, initial_state
 from probjax_ais.tempering.step import TemperingStep
 
@@ -60,12 +61,12 @@ class Sampler(TemperingStep):
         """
 
         def probe() -> tuple[Target, PyTree]:
-            position = placement.jit_at(state.ledger.placement, _heaviest, state)
+            position = placement.jit_at(state.bookkeeping.placement, _heaviest, state)
             return self.path.at(state.temperature, position), position
 
         if not overrides and self.selection.scheme is not None:
             overrides = placement.jit_at(
-                state.ledger.placement, _rough_overrides, self.mutation, state
+                state.bookkeeping.placement, _rough_overrides, self.mutation, state
             )
         return self.mutation.move.params_for(state.particles, overrides, probe)
 
@@ -92,7 +93,7 @@ class Sampler(TemperingStep):
         """
         self._check_schedule(() if temperature is None else (temperature,))
         return placement.jit_at(
-            state.ledger.placement,
+            state.bookkeeping.placement,
             Sampler._advance,
             self,
             check_key(key),
@@ -115,7 +116,7 @@ class Sampler(TemperingStep):
         done = self.is_done(state)
         return state._replace(
             status=cleared if done is None else xp.where(done, state.status, cleared),
-            ledger=state.ledger._replace(idle_steps=xp.int32(0)),
+            bookkeeping=state.bookkeeping._replace(idle_steps=xp.int32(0)),
             cache=self._new_cache(state),
         )
 
@@ -142,10 +143,16 @@ class Sampler(TemperingStep):
         end = self.path.at(jnp.ones_like(state.temperature), cache.anchor)
         return probe_densities([*target.terms, end], state.particles)
 
+    def try_moves(self, state: SamplerState, params: PyTree) -> PyTree:
+        """Return what a user's moves do at a few particles, by which a checkpoint knows them."""
+        temperature = jnp.full_like(state.temperature, TRIAL_TEMPERATURE)
+        target = self.path.at(temperature, self._locate(state)[1].anchor)
+        return try_moves(self.mutation.move, target, params, state.particles)
+
     def explain(self, state: SamplerState) -> str:
         """Say where a run stopped, and name a particle that is to blame."""
         where = f"It stopped at temperature {jax.device_get(state.temperature)!s}."
-        return f"{where} {blame(state.status, state.ledger.offender)}"
+        return f"{where} {blame(state.status, state.bookkeeping.offender)}"
 
     def _check_schedule(self, args: tuple[Any, ...]) -> None:
         if self.target_ess is not None and args:
@@ -176,7 +183,7 @@ def _start(place: Placement | None, particles: PyTree, temperature: Any) -> Samp
 
 @compiled
 def _evaluate(kernel: Sampler, state: SamplerState) -> Any:
-    return placement.call_at(state.ledger.placement, Sampler._new_cache, kernel, state)
+    return placement.call_at(state.bookkeeping.placement, Sampler._new_cache, kernel, state)
 
 
 def _heaviest(state: SamplerState) -> PyTree:

@@ -5,18 +5,18 @@ from typing import Any
 
 from probjax_ais._jax.arrays import xp
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.moves.batch import Evaluation
+from probjax_ais.densities.batch import Evaluation
+from probjax_ais.densities.paths import Target
 from probjax_ais.moves.ensemble import PopulationMove, Starts, Task
 from probjax_ais.moves.sweep import Moved, Patience, in_halves, sweep
-from probjax_ais.population import halves
-from probjax_ais.tempering.paths import Target
+from probjax_ais.population import cross_fitting
 
 
 @pytree_dataclass
 class Mutation:
     """`num_moves` steps of a move from each particle, keeping the last state or all of them.
 
-    With `patience`, `num_moves` is only a cap.
+    With `patience`, `num_moves` is only a cap. Unless they `must_mix`, idle moves are no failure.
     """
 
     move: PopulationMove
@@ -24,6 +24,7 @@ class Mutation:
     num_moves: int = static()
     keep_all: bool = static()
     batch_size: int | None = static()
+    must_mix: bool = static(default=True)
 
     @property
     def chain_length(self) -> int:
@@ -61,7 +62,9 @@ class Mutation:
             ensemble = self.move.ensemble(self._task(target), params, starts)
             return sweep(ensemble, starts.live, self.num_moves, self.keep_all, self.patience)
 
-        return in_halves(run, params, starts) if halves.differ(params) else run(params, starts)
+        return (
+            in_halves(run, params, starts) if cross_fitting.differ(params) else run(params, starts)
+        )
 
     def _task(self, target: Target) -> Task:
         # Of all the states that waste-free chains keep, few start a chain again.

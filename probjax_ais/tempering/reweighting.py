@@ -1,30 +1,17 @@
 """Carrying a population's weights and evidence to the next temperature."""
 
-from typing import NamedTuple
-
 import jax
 
 from probjax_ais._jax.arrays import (
     xp,
 )
+from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.population import weights
+from probjax_ais.population.particles import take
 from probjax_ais.population.reweighting import multiply
+from probjax_ais.population.step import Weighed
 from probjax_ais.tempering.state import SamplerState
-
-
-class Reweighted(NamedTuple):
-    """The state at the next temperature, which is sound only if its status allows.
-
-    Attributes:
-        state: With the new weights, temperature, evidence and status.
-        ess: The effective sample size of those weights, as a fraction.
-        blame: Shape (n,), highest at a particle that caused a failure.
-    """
-
-    state: SamplerState
-    ess: jax.Array
-    blame: jax.Array
 
 
 def reweight(
@@ -34,7 +21,7 @@ def reweight(
     increments: jax.Array,
     stalled: jax.Array | bool,
     reject_nan: bool,
-) -> Reweighted:
+) -> Weighed:
     """Reweight particles whose `logdensities` gain `increments`; both have shape (n,)."""
     outside = weights.is_live(state.log_weights) & xp.isinf(logdensities)
     increments = xp.where(xp.isnan(logdensities), xp.nan, increments)
@@ -51,4 +38,8 @@ def reweight(
         }
     )
     new = product.onto(state)._replace(temperature=temperature, status=status)
-    return Reweighted(new, product.ess, blame=xp.where(outside, 1, 2 * product.offends))
+
+    def find_offender() -> PyTree:
+        return take(state.particles, xp.argmax(xp.where(outside, 1, 2 * product.offends)))
+
+    return Weighed(new, product.ess, find_offender)

@@ -11,7 +11,9 @@ from jax.typing import ArrayLike
 from probjax_ais.core.checks import check_batch_size, check_count, check_fraction, check_values
 from probjax_ais.core.packing import pack_function
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.moves.density import LogDensity
+from probjax_ais.densities.density import LogDensity
+from probjax_ais.densities.paths import FunctionPath, Path
+from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.moves.sweep import Patience
@@ -20,8 +22,6 @@ from probjax_ais.population.reweighting import rejects_nan
 from probjax_ais.population.selection import Selection
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.mutation import Mutation
-from probjax_ais.tempering.paths import FunctionPath, Path
-from probjax_ais.tempering.posterior import PosteriorPath
 
 _DEFAULT_NUM_MOVES = 10
 _DEFAULT_MOVE_CAP = 100

@@ -1,5 +1,6 @@
 """AIS on a schedule whose length is not known until the program runs."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from probjax_ais._jax.arrays import (
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.population import weights
 from probjax_ais.tempering.kernel import Sampler
-from probjax_ais.tempering.state import SamplerInfo, SamplerState
+from probjax_ais.tempering.state import SamplerState
 
 
 class StepInfo(NamedTuple):
@@ -36,7 +37,7 @@ class Scheduled:
     def step(self, key: jax.Array, state: PyTree, no_params: None) -> tuple[PyTree, StepInfo]:
         index, old = state
         temperature, params = self.at(index + 1)
-        new, info = independent_step(key, self.sampler, old, params, temperature)
+        new, info = tolerating_idle_moves(self.sampler).step(key, old, params, temperature)
         return (index + 1, new), StepInfo(divergence(old, new), info.acceptance_rate)
 
     def status(self, state: PyTree) -> jax.Array:
@@ -46,12 +47,10 @@ class Scheduled:
         return state[0] >= self.num_steps
 
 
-def independent_step(
-    key: jax.Array, sampler: Sampler, state: SamplerState, params: PyTree, temperature: jax.Array
-) -> tuple[SamplerState, SamplerInfo]:
-    """Step runs that are never resampled. Idle moves cost them only variance, which shows."""
-    new, info = sampler.step(key, state, params, temperature)
-    return new._replace(ledger=new.ledger._replace(idle_steps=xp.int32(0))), info
+def tolerating_idle_moves(sampler: Sampler) -> Sampler:
+    """Idle moves cost runs that are never resampled only variance, which their weights show."""
+    mutation = dataclasses.replace(sampler.mutation, must_mix=False)
+    return dataclasses.replace(sampler, mutation=mutation)
 
 
 def divergence(old: SamplerState, new: SamplerState) -> jax.Array:

@@ -9,9 +9,9 @@ from probjax_ais._jax import control
 from probjax_ais._jax.arrays import (
     xp,
 )
+from probjax_ais.densities.paths import Increments
+from probjax_ais.densities.segment import Segment
 from probjax_ais.population import weights
-from probjax_ais.tempering.leg import Leg
-from probjax_ais.tempering.paths import Increments
 
 _LOSS_TOLERANCE = 2e-4
 _LOG_FRACTION_TOLERANCE = 5e-5
@@ -19,7 +19,7 @@ _MAX_SECANT_STEPS = 10
 
 
 class _Search(NamedTuple):
-    """Positions are logs of fractions of the leg, which makes every tolerance relative."""
+    """Positions are logs of fractions of the segment, which makes every tolerance relative."""
 
     low: jax.Array  # Keeps enough.
     high: jax.Array  # Loses too much.
@@ -31,9 +31,9 @@ class _Search(NamedTuple):
 
 
 def largest_fraction(
-    increments: Increments, leg: Leg, log_weights: jax.Array, target_ess: ArrayLike
+    increments: Increments, segment: Segment, log_weights: jax.Array, target_ess: ArrayLike
 ) -> tuple[jax.Array, jax.Array]:
-    """Return how far along `leg` a step keeps `target_ess`, and whether no step does.
+    """Return how far along `segment` a step keeps `target_ess`, and whether no step does.
 
     The measure is the conditional ESS, `(sum W g)**2 / sum(W g**2)` for weights W and
     increments g, which is the plain ESS when the weights start equal. Its negative log, the
@@ -45,7 +45,7 @@ def largest_fraction(
         gains = increments(fraction)  # The caller reports NaN and +inf.
         return xp.where((shares > 0) & (gains < xp.inf), gains, -xp.inf)
 
-    smallest = leg.smallest_fraction()
+    smallest = segment.smallest_fraction()
     floor = xp.log(smallest)
     # Particles of zero likelihood are lost in a step of any size. If that alone misses the
     # target, the target applies to the survivors.
@@ -79,7 +79,7 @@ def largest_fraction(
         return _Search(low, high, following, trial, error, search.num_trials + 1, found)
 
     # Temperatures tend to grow geometrically. The end, at 0, is yet to be tried.
-    doubling = leg.relative_start()
+    doubling = segment.relative_start()
     guess = xp.where(doubling > 0, xp.minimum(xp.log(doubling), 0), 0)
     one, nan = xp.ones_like(floor), xp.full_like(floor, xp.nan)
     nobody_survives = xp.isinf(unavoidable)

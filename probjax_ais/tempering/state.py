@@ -13,7 +13,7 @@ from probjax_ais.core import placement
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
 from probjax_ais.core.status import Status
-from probjax_ais.moves.batch import Evaluation
+from probjax_ais.densities.batch import Evaluation
 from probjax_ais.population import weights
 from probjax_ais.population.particles import count, take
 from probjax_ais.tempering import chain_variance
@@ -26,7 +26,7 @@ class Cache(NamedTuple):
     anchor: PyTree
 
 
-class Ledger(NamedTuple):
+class Bookkeeping(NamedTuple):
     """Bookkeeping that steps hand on."""
 
     evidence_remainder: jax.Array  # What rounding has dropped from the log evidence.
@@ -49,7 +49,7 @@ class SamplerState(NamedTuple):
         nan_share: The share of weight that `on_nan="reject"` has set to zero, shape ().
         num_nan_proposals: How many proposals the built-in moves have rejected for a density
             of NaN or +inf, as a float of shape ().
-        ledger: Internal bookkeeping.
+        bookkeeping: Internal bookkeeping.
         cache: Internal; None unless the state comes from `refresh`.
     """
 
@@ -60,7 +60,7 @@ class SamplerState(NamedTuple):
     status: jax.Array
     nan_share: jax.Array
     num_nan_proposals: jax.Array
-    ledger: Ledger
+    bookkeeping: Bookkeeping
     cache: Cache | None
 
     @property
@@ -77,13 +77,13 @@ class SamplerState(NamedTuple):
         or more. Otherwise this is NaN: use `summarize_replicates` on whole runs.
         """
         stderr = jnp.apply_along_axis(weights.log_mean_stderr, -1, self.log_weights)
-        from_chains = chain_variance.stderr(self.ledger.chain_variances)
-        return jnp.where(self.ledger.has_resampled, from_chains, stderr)
+        from_chains = chain_variance.stderr(self.bookkeeping.chain_variances)
+        return jnp.where(self.bookkeeping.has_resampled, from_chains, stderr)
 
     @property
     def effective_chain_length(self) -> jax.Array:
         """How many independent states each waste-free chain was worth; otherwise NaN."""
-        return chain_variance.effective_length(self.ledger.chain_variances)
+        return chain_variance.effective_length(self.bookkeeping.chain_variances)
 
 
 def initial_state(particles: PyTree, temperature: Any) -> SamplerState:
@@ -98,7 +98,7 @@ def initial_state(particles: PyTree, temperature: Any) -> SamplerState:
         status=xp.int32(Status.OK),
         nan_share=zero,
         num_nan_proposals=zero,
-        ledger=Ledger(
+        bookkeeping=Bookkeeping(
             zero,
             xp.array(False),
             xp.int32(0),

@@ -68,8 +68,8 @@ def run_pilot(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -
     effort = xp.where(state.is_at(Stage.EXPLORE), 2 ** (history.num_explorations / 3), 1)
     start = _sampler(problem, source, effort).refresh(_start(fork(key, 0), problem, state))
 
-    is_first = (state.route.schedule.num_knots == 0) & problem.has_likelihood
-    has_gradient = state.findings.has_gradient & (~is_first | has_usable_gradient(start))
+    is_usable = has_usable_gradient(start) | xp.logical_not(problem.has_likelihood)
+    has_gradient = state.findings.has_gradient & is_usable
     state = state._replace(findings=state.findings._replace(has_gradient=has_gradient))
     problem = problem.using_gradient(has_gradient)
 
@@ -213,7 +213,7 @@ def _fall_back(problem: Problem, state: Estimation, failed: _Pilot) -> Estimatio
     ):
         stage, num_batches = select(applies, tuple(map(xp.int32, rule)), (stage, num_batches))
     origin = xp.where(turns_to_own, xp.int32(Origin.OWN), route.source.origin)
-    health = state.runs.health._replace(offender=failed.smc.population.ledger.offender)
+    health = state.runs.health._replace(offender=failed.smc.population.bookkeeping.offender)
     return state._replace(
         stage=stage,
         route=route._replace(source=route.source._replace(origin=origin)),

@@ -20,7 +20,7 @@ from probjax_ais.population.noise import Noise, fork
 from probjax_ais.population.resampling import systematic
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import ais
-from probjax_ais.tempering.scheduled import independent_step
+from probjax_ais.tempering.scheduled import tolerating_idle_moves
 from probjax_ais.tempering.state import SamplerState
 
 # A reference's far tails may overflow a sound likelihood. More NaN than this is the model's.
@@ -93,7 +93,7 @@ def _weigh(
 def _anneal(
     key: jax.Array, problem: Problem, route: Route, draws: SamplerState
 ) -> tuple[Ends, Health]:
-    sampler = problem.sampler(ais, route.source)
+    sampler = tolerating_idle_moves(problem.sampler(ais, route.source))
 
     def is_open(carry: tuple[jax.Array, SamplerState, jax.Array]) -> jax.Array:
         return (carry[0] < route.num_steps) & (carry[1].status == Status.OK)
@@ -101,7 +101,7 @@ def _anneal(
     def step(carry: tuple[jax.Array, SamplerState, jax.Array]) -> PyTree:
         index, state, _ = carry
         temperature, params = route.schedule.at(route.num_steps, index + 1)
-        state, info = independent_step(fork(key, index), sampler, state, params, temperature)
+        state, info = sampler.step(fork(key, index), state, params, temperature)
         return index + 1, state, as_float(info.acceptance_rate)
 
     first = xp.int32(0), _screen(problem, route, sampler.refresh(draws)), as_float(xp.nan)
@@ -117,7 +117,9 @@ def _screen(problem: Problem, route: Route, state: SamplerState) -> SamplerState
     fails = (xp.mean(is_nan) > limit) & xp.logical_not(problem.reject_nan)
     return state._replace(
         status=or_else(state.status, first_failure({Status.INVALID_DENSITY: fails})),
-        ledger=state.ledger._replace(offender=population.take(state.particles, xp.argmax(is_nan))),
+        bookkeeping=state.bookkeeping._replace(
+            offender=population.take(state.particles, xp.argmax(is_nan))
+        ),
     )
 
 
@@ -128,7 +130,7 @@ def _read(
     values, log_weights = state.cache.evaluation.values, state.raw_log_weights
     ends = Ends(state.particles, log_weights, values[1], values[-1], problem.pool_of(state))
     is_imprecise = sampler.finalize(state).status == Status.PRECISION_LOST
-    status, offender = unless_zero(state.status), state.ledger.offender
+    status, offender = unless_zero(state.status), state.bookkeeping.offender
     return ends, Health(status, offender, state.nan_share, is_imprecise, as_float(acceptance_rate))
 
 

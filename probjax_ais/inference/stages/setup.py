@@ -9,9 +9,9 @@ from probjax_ais._jax import control
 from probjax_ais._jax.arrays import xp
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure
+from probjax_ais.densities.batch import Rows
 from probjax_ais.inference import prior_check
 from probjax_ais.inference.problem import Problem
-from probjax_ais.moves.batch import Rows
 from probjax_ais.population import particles as population
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise, fork
