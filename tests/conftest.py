@@ -23,7 +23,5 @@ def precision(request):
 
 @pytest.fixture(autouse=True, scope="module")
 def compilation(request):
-    """Optimise as little as will do, and free programs before they exhaust the memory maps."""
+    """Optimise as little as will do."""
     jax.config.update("jax_disable_most_optimizations", request.path.stem not in HEAVY)
-    yield
-    jax.clear_caches()

@@ -27,6 +27,8 @@ _WIDE_SHARE = 0.01
 _HEAVY_EXTENT = 4.0
 _NUM_STEPS = 12
 _MAX_POINTS = 1536
+# Smaller shares change no sum, and NumPy is slow on subnormal numbers.
+_LEAST_LOG_SHARE = -50.0
 # What a mixture must gain over one Gaussian, in nats, to be more than the pool's noise.
 _MIN_GAIN = 0.03
 
@@ -72,7 +74,7 @@ class Gaussians(NamedTuple):
         peaks = materialise(xp.log(self.shares / self.scales) - math.log(2 * math.pi) / 2)
         logs = peaks - ((columns - self.means) / self.scales) ** 2 / 2
         largest = materialise(xp.max(logs, axis=0))
-        relative = materialise(xp.exp(logs - largest))
+        relative = materialise(xp.exp(xp.maximum(logs - largest, _LEAST_LOG_SHARE)))
         total = sum(relative)
         return largest + xp.log(total), relative / total
 

@@ -22,6 +22,8 @@ from probjax_ais.references.student import Student, fit_student
 # Spread evenly over the parts, since a pilot may have a mode's weight far too low.
 _EVEN_SHARE = 0.1
 _NUM_SPLIT_STEPS = 4
+# Smaller memberships change no fit, and NumPy is slow on subnormal numbers.
+_LEAST_LOG_SHARE = -50.0
 
 
 class Mixture(NamedTuple):
@@ -87,7 +89,8 @@ def fit_parts(
     parts, values = control.fori_loop(0, num_parts, fit, (blank.parts, xp.zeros_like(memberships)))
     values = materialise(values + log_shares[:, None])
     total = materialise(log_sum(values)[0])
-    return Mixture(parts, log_shares, num_parts), total, xp.exp(values - total)
+    memberships = xp.where(values - total > _LEAST_LOG_SHARE, xp.exp(values - total), 0)
+    return Mixture(parts, log_shares, num_parts), total, memberships
 
 
 def split(

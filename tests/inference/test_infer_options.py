@@ -9,11 +9,10 @@ from jax.tree_util import Partial
 from scipy import special, stats
 
 import probjax_ais as pa
-from probjax_ais.population.batching import safe_batch_size
+from probjax_ais.population.batching import largest_array, safe_batch_size
 from probjax_ais.population.weight_moments import WeightMoments
 from tests.helpers import G_LOG_Z, KEY, assert_estimates, normal_prior, normals, observe_two, walk
 
-pytestmark = pytest.mark.extended
 SUPPORT = {
     "rate": pa.support.positive(),
     "shares": [pa.support.interval(0, 1), pa.support.log_scaled(1, 100)],
@@ -42,6 +41,7 @@ def bounded_likelihood(strength, x):
     return strength * jnp.array(terms)
 
 
+@pytest.mark.extended
 def test_declared_supports_in_float64_under_jit_and_vmap():
     def fit(key, strength):
         likelihood = Partial(bounded_likelihood, strength)
@@ -100,6 +100,7 @@ def test_users_move_anneals_from_the_prior_with_discrete_particles():
     assert abs(result.particles.mean() - special.expit(3)) < 0.01
 
 
+@pytest.mark.extended
 def test_own_reference_finds_what_the_prior_never_reaches_with_blocks():
     def loglikelihood(floor, pair):
         x, y = pair
@@ -138,7 +139,7 @@ def test_batch_size_follows_the_largest_array():
         found = []
         jax.eval_shape(
             lambda rows: found.append(
-                safe_batch_size(lambda x: jnp.sum(rows @ x), jnp.ones(3), 512)
+                safe_batch_size(largest_array(lambda x: jnp.sum(rows @ x), jnp.ones(3)), 512)
             ),
             rows,
         )
@@ -189,7 +190,7 @@ def draw_dict(key):
     [
         ({"key": 0}, "key must be a random key"),
         ({"tolerance": 0}, "tolerance must be one positive"),
-        ({"max_evaluations": 100}, "at least 1056 for num_particles=512"),
+        ({"max_evaluations": 100}, "at least 1024 for num_particles=512"),
         ({"num_draws": 0}, "num_draws must be at least 1"),
         ({"move": pa.pcn}, "needs parentheses"),
         ({"plan": {}}, "plan must be"),

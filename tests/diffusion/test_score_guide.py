@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 
 import probjax_ais as pa
 from probjax_ais.diffusion.inner import Belief
-from probjax_ais.diffusion.mixture import Mixture
+from probjax_ais.diffusion.mixture import GaussianMixture
 from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, means
 
 pytestmark = pytest.mark.extended
@@ -57,7 +57,7 @@ def ring(count):
     return 6 * np.column_stack([np.cos(angles), np.sin(angles)])
 
 
-def plane(kind, centres, x):
+def pmember(kind, centres, x):
     """One program for many targets."""
     normal = norm.logpdf(x).sum()
     return jax.lax.switch(
@@ -80,7 +80,7 @@ class TestOneProgram:
     @pytest.mark.parametrize("kind", range(5), ids=["ring", "scales", "ridge", "bounded", "tails"])
     def test_normalised_targets(self, kind):
         keys = jax.random.split(KEY, 8)
-        log_evidences = [sample(Partial(plane, kind, ring(8)), key).log_evidence for key in keys]
+        log_evidences = [sample(Partial(pmember, kind, ring(8)), key).log_evidence for key in keys]
         assert_estimates(np.exp(log_evidences), 1.0, max_stderr=0.02)
 
     @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ class TestOneProgram:
         ],
     )
     def test_failures(self, kind, status):
-        result = sample(Partial(plane, kind, ring(24)))
+        result = sample(Partial(pmember, kind, ring(24)))
         assert result.status == pa.Status[status] and not np.isfinite(result.log_evidence)
         assert status != "INVALID_DENSITY" or result.state.bookkeeping.offender[0] > 1
 
@@ -113,7 +113,7 @@ def test_a_belief_has_the_moments_of_its_draws():
     rng = np.random.default_rng(0)
     parts = np.log([0.2, 0.5, 0.3]), rng.normal(size=(2, 3)), rng.uniform(0.2, 1, (2, 3))
     noisy = jnp.asarray(rng.normal(size=(2, 4)))
-    belief = Belief.of(Mixture(*map(jnp.asarray, parts)), noisy, jnp.ones((2, 1)))
+    belief = Belief.of(GaussianMixture(*map(jnp.asarray, parts)), noisy, jnp.ones((2, 1)))
     uniforms, normals = rng.uniform(size=(40_000, 4)), rng.normal(size=(40_000, 2, 4))
     draws = jax.vmap(belief.draw, (0, 0, None), 1)(
         uniforms, normals, jnp.cumsum(belief.shares, axis=0)

@@ -259,17 +259,17 @@ def test_new_data_does_not_recompile():
     assert_estimates(np.exp(errors), 1.0, 0.003)
 
 
-def test_vmap_lane_that_finishes_first_stays_unchanged():
+def test_vmap_member_that_finishes_first_stays_unchanged():
     def solve(noise, key):
         likelihood = Partial(lambda s, x: norm.logpdf(2.0, x, s), noise)
         kernel = pa.smc(normal_prior, likelihood, move=HMC, target_ess=0.5)
         return sample(kernel, normals(2048), key=key, collect=("temperature", "log_evidence"))
 
-    lanes = jax.jit(jax.vmap(jax.vmap(solve, (None, 0)), (0, None)))
+    members = jax.jit(jax.vmap(jax.vmap(solve, (None, 0)), (0, None)))
     keys = jax.random.split(KEY, 16)
-    mixed, alike = lanes(jnp.array([1.0, 1e-4]), keys), lanes(jnp.array([1.0, 1.0]), keys)
-    for lane, noise in enumerate([1.0, 1e-4]):
-        results = jax.tree.map(lambda x, lane=lane: x[lane], mixed)
+    mixed, alike = members(jnp.array([1.0, 1e-4]), keys), members(jnp.array([1.0, 1.0]), keys)
+    for member, noise in enumerate([1.0, 1e-4]):
+        results = jax.tree.map(lambda x, member=member: x[member], mixed)
         assert_evidence(results, stats.norm.logpdf(2, 0, np.hypot(1, noise)), 0.03)
     assert mixed.num_steps_taken[0].max() < mixed.num_steps_taken[1].min()
     jax.tree.map(lambda a, b: np.testing.assert_array_equal(a[0], b[0]), mixed, alike)

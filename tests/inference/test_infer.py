@@ -1,6 +1,6 @@
 """`infer` on models with exact answers.
 
-Compiling it is slow, so the models here are branches of one function and share one program.
+The models here are branches of one function, so that they share their compiled programs.
 """
 
 import warnings
@@ -18,6 +18,7 @@ from scipy import integrate, special, stats
 import probjax_ais as pa
 from tests.helpers import G_LOG_Z, KEY, assert_estimates, compilations, normal_prior, observe_two
 
+NUM_ON_HOST = 4
 SCALES = np.array([1e-6, 1.0, 1e4], np.float32)
 
 
@@ -133,6 +134,8 @@ CASES |= {
     "rounded away": Case(lambda x: observe_two(x[0]) + 1e8),
     "shifted sampler": Case(sharp, transform=lambda z: z + 1),
     "wide sampler": Case(sharp, transform=lambda z: 2 * z),
+    "slightly wide sampler": Case(sharp, transform=lambda z: z.at[1].multiply(1.2)),
+    "not logged": Case(lambda x: norm.pdf(2.0, x[0])),
     "narrow sampler": Case(sharp, transform=lambda z: z / 2),
     "folded sampler": Case(sharp, transform=jnp.abs),
     "unbounded sampler": Case(sharp, logprior=EXPONENTIAL["logprior"]),
@@ -159,6 +162,20 @@ def infer(name, seed=0, **options):
     return pa.infer(jax.random.key(seed), *model, **options)
 
 
+@jax.jit
+def _compiled(index, key):
+    return pa.infer(key, *(Partial(f, index) for f in (logprior, loglikelihood, sample_prior)))
+
+
+def replicates(name, count):
+    """Return that many results: the first few from the host, and the rest from one program."""
+    index, seeds = list(CASES).index(name), range(NUM_ON_HOST, count)
+    on_host = [infer(name, seed) for seed in range(NUM_ON_HOST)]
+    results = on_host + [_compiled(index, jax.random.key(seed)) for seed in seeds]
+    assert all(result.status == pa.Status.OK for result in results)
+    return results
+
+
 def assert_right(result, name):
     error = float(result.log_evidence) - CASES[name].log_evidence
     assert abs(error) <= 4 * result.log_evidence_stderr < 0.2, (name, result)
@@ -166,7 +183,7 @@ def assert_right(result, name):
 
 @pytest.mark.parametrize("name", SOUND)
 def test_evidence_and_error_bar_are_right(name):
-    results = [infer(name, seed) for seed in range(24)]
+    results = replicates(name, 24)
     errors = np.array([result.log_evidence for result in results], float) - CASES[name].log_evidence
     stderrs = np.array([result.log_evidence_stderr for result in results])
     assert stderrs.max() <= 0.05
@@ -193,7 +210,7 @@ def test_evidence_and_error_bar_are_right(name):
     ],
 )
 def test_draws_are_right_and_worth_what_they_claim(name, statistic, exact):
-    results = [infer(name, seed) for seed in range(40)]
+    results = replicates(name, 40)
     values = np.array([statistic(np.asarray(result.particles, float)) for result in results])
     assert_estimates(values.mean(axis=1), exact, 0.03)
     assert_estimates(values[:, :100].mean(axis=1), exact, 0.08)  # Their order carries nothing.
@@ -277,6 +294,30 @@ def test_failure_is_quick_and_named(name, status):
         pa.compare({"good": infer("G"), "bad": result})
 
 
+def test_a_sampler_that_is_a_fifth_too_wide_in_one_coordinate_never_passes():
+    for seed in range(20):
+        assert infer("slightly wide sampler", seed, throw=False).status == pa.Status.PRIOR_MISMATCH
+
+
+def test_a_likelihood_that_was_not_logged_gets_a_warning():
+    with pytest.warns(UserWarning, match="must return the logarithm") as caught:
+        infer("not logged")
+    assert caught[0].filename == __file__
+
+
+def test_a_first_call_compiles_only_the_model():
+    y = np.float32([0.3, 0.5])
+    model = lambda x: -(x**2) / 2, lambda x: norm.logpdf(y, x, 0.01), jax.random.normal
+    with compilations() as compiled:
+        result = pa.infer(KEY, *model)
+    assert result.plan.origin == pa.Origin.FITTED and len(compiled) == 2, compiled
+
+
+def test_the_host_and_a_compiled_program_return_the_same_types():
+    types = [jax.tree.map(lambda x: (x.shape, x.dtype), r) for r in replicates("sharp", 5)]
+    assert types[0] == types[-1]
+
+
 def test_infinite_evidence_gets_no_error_bar():
     for seed in range(8):
         result = infer("infinite evidence", seed, max_evaluations=2e6, throw=False)
@@ -307,7 +348,7 @@ def test_replay_is_unbiased_and_has_no_pilot(name):
     ratios = np.exp([float(r.unchecked_log_evidence) - CASES[name].log_evidence for r in results])
     assert_estimates(ratios, 1.0, 0.003)
     if plan.num_steps == 0:
-        assert results[0].num_evaluations == plan.num_runs + 32
+        assert results[0].num_evaluations == plan.num_runs
 
 
 def test_replay_that_fails_a_check_still_corrects_for_the_mass():

@@ -80,8 +80,8 @@ def test_nested_vmap_equals_separate_runs(thin):
     grid = jnp.array([[0.01, 1.0], [9.0, 3.0]])
     together = jax.vmap(jax.vmap(solve))(grid)
     for index in np.ndindex(2, 2):
-        lane = jax.tree.map(lambda x, index=index: x[index], together)
-        chex.assert_trees_all_equal(lane, solve(grid[index]))
+        member = jax.tree.map(lambda x, index=index: x[index], together)
+        chex.assert_trees_all_equal(member, solve(grid[index]))
     assert together.status[0, 0] == pa.Status.STEP_CAP
 
 

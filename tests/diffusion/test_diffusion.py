@@ -266,7 +266,7 @@ class TestOneProgram:
         variances = [np.var(x.particles) for x in (state, sample(self.guide(0)).state)]
         assert state.finished and 0.6 < variances[0] / variances[1] < 1.6
 
-    def test_traced_times_that_rise_fail_in_their_own_lane(self):
+    def test_traced_times_that_rise_fail_in_their_own_member(self):
         grids = jnp.stack([TIMES, TIMES[::-1]])
         results = jax.vmap(lambda times: sample(self.guide(0), times=times))(grids)
         assert results.status.tolist() == [pa.Status.OK, pa.Status.INVALID_TIMES]

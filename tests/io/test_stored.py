@@ -12,13 +12,13 @@ import pytest
 from jax.tree_util import Partial
 
 import probjax_ais as pa
-from probjax_ais.inference import procedure, resuming
+from probjax_ais.inference import driver, resuming
 from probjax_ais.io import codec
 from probjax_ais.io.store import Store
 from tests.helpers import KEY, assert_identical
 from tests.stored import calls
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 @pytest.fixture(params=["format_1", "format_2"])
@@ -118,7 +118,7 @@ class TestInfer:
         folder, expected = stored("infer_finished"), pa.load(stored("infer_result"))
         with pytest.raises(pa.CheckpointError, match="differs in loglikelihood"):
             calls.infer(1.5, checkpoint=folder)
-        with mock.patch.object(procedure, "advance", side_effect=AssertionError):
+        with mock.patch.object(driver, "advance", side_effect=AssertionError):
             for budget in (1e8, 1e9):
                 result = calls.infer(checkpoint=folder, max_evaluations=budget)
                 assert_close(result, expected)
@@ -126,7 +126,7 @@ class TestInfer:
     @pytest.mark.parametrize("part", calls.OWN_PARTS)
     def test_so_does_one_with_a_part_of_the_users(self, stored, part):
         folder = stored(f"own_{part}_finished")
-        with mock.patch.object(procedure, "advance", side_effect=AssertionError):
+        with mock.patch.object(driver, "advance", side_effect=AssertionError):
             result = calls.infer_narrow(checkpoint=folder, **calls.OWN_PARTS[part])
         assert_close(result, pa.load(stored(f"own_{part}_result")))
 
@@ -142,7 +142,7 @@ class TestInfer:
     def test_what_was_learned_outlives_the_layout(self, stored, monkeypatch):
         monkeypatch.setattr(resuming, "_LAYOUT", -1)
         folder = stored("infer_from_reference")
-        with mock.patch.object(procedure, "advance", wraps=procedure.advance) as advance:
+        with mock.patch.object(driver, "advance", wraps=driver.advance) as advance:
             result = calls.infer(checkpoint=folder)
         assert_right(result)
         start = advance.call_args_list[0].args[1].waiting

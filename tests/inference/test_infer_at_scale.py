@@ -21,7 +21,7 @@ from probjax_ais.inference import resuming
 from tests.helpers import KEY, assert_identical, exponential_prior, interrupted
 
 pytestmark = pytest.mark.extended
-STORED = Path(__file__).parent / "stored" / "format_1"
+STORED = Path(__file__).parents[1] / "stored" / "format_1"
 COUNTS = np.random.default_rng(0).poisson(7.0, 60).astype("f4")
 
 
@@ -97,9 +97,7 @@ class TestOneProgram:
     def test_forty_updates_across_processes(self, tmp_path):
         folder = shutil.copytree(STORED / "result", tmp_path / "result")
         update_in_place(folder, range(1, 11))
-        call = (
-            f"from tests.test_infer_at_scale import *; update_in_place({str(folder)!r}, [11, 12])"
-        )
+        call = f"from tests.inference.test_infer_at_scale import *; update_in_place({str(folder)!r}, [11, 12])"
         subprocess.run([sys.executable, "-c", call], check=True)
         result = pa.load(folder)
         for turn in range(13, 41):

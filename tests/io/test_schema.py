@@ -21,7 +21,7 @@ from probjax_ais.io.checkpoints import Call, Checkpoints, Probe
 from tests.helpers import KEY, assert_identical
 from tests.stored import calls
 
-DOCS = Path(__file__).parents[1] / "docs"
+DOCS = Path(__file__).parents[2] / "docs"
 # A loaded state is on no mesh.
 UNSTORED = {"placement"}
 

@@ -28,7 +28,7 @@ from tests.stored import calls
 
 # Orbax abandons its other reads and writes when one fails.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-STORED = Path(__file__).parent / "stored" / "format_1"
+STORED = Path(__file__).parents[1] / "stored" / "format_1"
 PARTICLES = {
     "x": np.random.default_rng(0).normal(size=512).astype("f4"),
     "none": np.zeros((512, 0), "f4"),

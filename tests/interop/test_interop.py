@@ -31,7 +31,7 @@ from tests.helpers import (
     observe_two,
     sample,
 )
-from tests.test_infer_at_scale import STORED
+from tests.inference.test_infer_at_scale import STORED
 
 matplotlib.use("agg")
 
