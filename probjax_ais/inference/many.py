@@ -1,18 +1,20 @@
 """`map_problems`: one model for many data sets, a chunk at a time."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style
-from probjax_ais.core.checks import check_count, check_key, check_narrowing
+from probjax_ais.core.checks import check_count, check_key, check_narrowing, is_tracing
 from probjax_ais.core.compilation import compiled, one_snapshot
 from probjax_ais.core.pacing import Report, pace, refuse_trace
 from probjax_ais.core.packing import Code, Packed, keep_order, pack, pack_function
@@ -33,6 +35,8 @@ from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_untuned_moves
 from probjax_ais.population import exchange
 from probjax_ais.population.particles import count, take
 
+# One by one, this many data sets are solved before a program for all of them has compiled.
+_MAX_ON_HOST = 64
 # These set shapes, so they stay in the program.
 _COUNTS = "num_draws", "num_particles", "batch_size"
 # A checkpoint resumes whatever these options are.
@@ -51,6 +55,10 @@ class _Solved(NamedTuple):
     num_done: jax.Array
     results: Inference
 
+    def report(self) -> Report:
+        readings = {"failed": (self.results.status != Status.OK).sum()}
+        return Report(self.num_done, self.num_done < len(self.results.status), readings)
+
 
 @pytree_dataclass
 class _Batch:
@@ -64,18 +72,17 @@ class _Batch:
     counts: tuple[tuple[str, Any], ...] = static()
     chunk_size: int = static()
 
+    def solve_one(self, row: tuple[Any, PyTree]) -> Inference:
+        index, dataset = row
+        loglikelihood = Partial(Code.__call__, self.loglikelihood, dataset)
+        model = self.logprior, loglikelihood, self.sample_prior
+        options = {**self.options.unpack(), **dict(self.counts), "progress": False, "throw": False}
+        return infer(jax.random.fold_in(self.key, index), *model, **options).without_plan()
+
     @compiled  # Traced once, for the shapes of the results and for the loop.
     def solve(self, indices: jax.Array) -> Inference:
-        def solve_one(row: tuple[jax.Array, PyTree]) -> Inference:
-            model = (
-                self.logprior,
-                Partial(Code.__call__, self.loglikelihood, row[1]),
-                self.sample_prior,
-            )
-            options = {**self.options.unpack(), **dict(self.counts), "progress": False}
-            return infer(jax.random.fold_in(self.key, row[0]), *model, **options).without_plan()
-
-        return exchange.map_blocks(jax.vmap(solve_one), (indices, take(self.datasets, indices)), 0)
+        rows = indices, take(self.datasets, indices)
+        return exchange.map_blocks(jax.vmap(self.solve_one), rows, 0)
 
     def start(self) -> _Solved:
         shapes = jax.eval_shape(self.solve, jnp.arange(self.chunk_size, dtype=jnp.int32))
@@ -96,8 +103,7 @@ class _Batch:
             return _Solved(jnp.minimum(indices[-1] + 1, size), results)
 
         solved = jax.lax.while_loop(lambda solved: solved.num_done < end, add_chunk, solved)
-        readings = {"failed": jnp.sum(solved.results.status != Status.OK)}
-        return solved, Report(solved.num_done, solved.num_done < size, readings)
+        return solved, solved.report()
 
     def probe(self, solved: _Solved) -> Probe:
         def densities(index: jax.Array) -> jax.Array:
@@ -128,6 +134,27 @@ def _rewind(tolerance: float, solved: _Solved) -> _Solved:
 @partial(compiled, donate_argnums=1)
 def _advance(batch: _Batch, solved: _Solved, allowance: jax.Array) -> tuple[_Solved, Report]:
     return placement.call_at(batch.place, _Batch.advance, batch, solved, allowance)
+
+
+def _solve_on_host(batch: _Batch, index: int) -> Inference:
+    with warnings.catch_warnings(action="ignore"):  # As under vmap, the results tell.
+        row = jax.tree.map(lambda rows: np.asarray(rows)[index], batch.datasets)
+        return jax.device_get(batch.solve_one((index, row)))
+
+
+def _start_on_host(batch: _Batch) -> _Solved:
+    size, first = count(batch.datasets), _solve_on_host(batch, 0)
+    return _Solved(np.int32(1), jax.tree.map(lambda x: np.repeat(x[None], size, 0), first))  # type: ignore[arg-type]
+
+
+def _advance_on_host(batch: _Batch, solved: _Solved, allowance: Any) -> tuple[_Solved, Report]:
+    index, results = int(solved.num_done), jax.tree.map(np.array, solved.results)
+    if index < count(batch.datasets):
+        jax.tree.map(
+            lambda rows, x: rows.__setitem__(index, x), results, _solve_on_host(batch, index)
+        )
+        solved = _Solved(np.int32(index + 1), results)  # type: ignore[arg-type]
+    return solved, solved.report()
 
 
 def _pack_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -196,9 +223,13 @@ def map_problems(
         chunk_size=chunk_size,
     )
     style = Style("data sets", count(datasets)) if progress else None
-    empty = placement.compile_at(place, _Batch.start, batch)
+    is_few = count(datasets) <= _MAX_ON_HOST and options.get("move") is None
+    if is_few and place is None and not is_tracing():
+        advance, empty = _advance_on_host, _start_on_host(batch)
+    else:
+        advance, empty = _advance, placement.compile_at(place, _Batch.start, batch)
     if checkpoint is None:
-        return pace(_advance, batch, empty, style, None).results
+        return _on_device(pace(advance, batch, empty, style, None).results)
     arguments = {name: x for name, x in chosen.items() if name not in _UNCHECKED}
     arguments |= {"key": key, "logprior": logprior, "loglikelihood": loglikelihood}
     arguments |= {"sample_prior": sample_prior, "datasets": batch.datasets}
@@ -208,4 +239,9 @@ def map_problems(
     checkpoints = Checkpoints(checkpoint, checkpoint_seconds, call)
     probe = partial(placement.compile_at, place, _Batch.probe, batch)
     rewind = partial(placement.compile_at, place, _rewind, given.arguments["tolerance"])
-    return pace_with_checkpoints(_advance, batch, empty, style, checkpoints, probe, rewind).results
+    solved = pace_with_checkpoints(advance, batch, empty, style, checkpoints, probe, rewind)
+    return _on_device(solved.results)
+
+
+def _on_device(results: Inference) -> Inference:
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), results)

@@ -36,7 +36,7 @@ def cached_batch_size(program: Jaxpr, num_particles: int, num_coordinates: int) 
     entries = _largest(program, num_particles) // num_particles
     size = max(2 ** int(math.log2(max(_CACHED_ENTRIES // max(entries, 1), 1))), _MIN_LANES)
     pays = num_particles >= 4 * size and entries >= _MIN_EXPANSION * num_coordinates
-    return size if pays and jax.default_backend() == "cpu" and not _has_loop(program) else None
+    return size if pays and not _has_loop(program) else None
 
 
 def _has_loop(program: Jaxpr) -> bool:

@@ -28,7 +28,7 @@ def map_model(
 
     def map_block(batch_size: int | None, block: PyTree) -> Any:
         mapped = partial(map_particles, fn, batch_size=batch_size, axis=axis)
-        if jax.config.values["jax_disable_jit"]:
+        if jax.config.values["jax_disable_jit"] or jax.default_backend() != "cpu":
             return mapped(block)
         program, shapes = jax.make_jaxpr(mapped, return_shape=True)(block)
         leaves = jax.tree.leaves(block)

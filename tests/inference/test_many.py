@@ -1,0 +1,27 @@
+"""`map_problems` on a few data sets, which it solves one by one."""
+
+from functools import partial
+
+import jax
+import numpy as np
+from jax.scipy.stats import norm
+
+import probjax_ais as pa
+from tests.helpers import KEY, assert_identical, interrupted
+
+
+def reading(data, x):
+    y, scale = data.values()  # In the order that they were written.
+    return norm.logpdf(y, x, scale)
+
+
+def test_each_data_set_gets_its_answer_or_its_status_and_a_checkpoint_resumes(tmp_path):
+    data = {"y": np.array([0.5, np.nan, -2.0, 1.0]), "scale": np.array([1.0, 1.0, 0.5, 0.01])}
+    solve = partial(pa.map_problems, KEY, norm.logpdf, reading, jax.random.normal, data)
+    results = solve()
+    is_sound = np.isfinite(data["y"])
+    np.testing.assert_array_equal(results.status, ~is_sound * pa.Status.INVALID_DENSITY)
+    errors = results.log_evidence - norm.logpdf(data["y"], 0, np.hypot(1, data["scale"]))
+    assert np.all((abs(errors) < 4 * results.log_evidence_stderr)[is_sound])
+    interrupted(solve, 1, checkpoint=tmp_path)
+    assert_identical(solve(checkpoint=tmp_path), results)
