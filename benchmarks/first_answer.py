@@ -82,12 +82,14 @@ def race(name: str, repeats: int) -> float:
         _, output = in_new_process("-m", __spec__.name, "--side", side, name)
         rows[side].append(json.loads(output))
     ours, peer = ({x: np.median([row[x] for row in r]) for x in r[0]} for r in rows.values())
+    ratio = ours["first"] / peer["first"]
     print(
-        f"| {name} | {ours['first']:.2f} | {peer['first']:.2f} | {ours['first'] / peer['first']:.2f} "
-        f"| {ours['second']:.2f} | {ours['MB']:.0f} | {ours['error']:+.3f} | {peer['error']:+.3f} |",
+        f"| {name} | {ours['first']:.2f} | {peer['first']:.2f} | {ratio:.2f} "
+        f"| {ours['second']:.2f} | {ours['MB']:.0f} "
+        f"| {ours['error']:+.3f} | {peer['error']:+.3f} |",
         flush=True,
     )
-    return ours["first"] / peer["first"]
+    return ratio
 
 
 def time_readme(repeats: int) -> None:

@@ -36,7 +36,7 @@ from .inference.paths import Origin
 from .inference.plan import Plan
 from .inference.priors import Prior, prior
 from .inference.result import Inference
-from .inference.update import update
+from .inference.updating.api import update
 from .io.errors import CheckpointError
 from .moves.blocks import blocks
 from .moves.crank_nicolson import PcnParams, pcn

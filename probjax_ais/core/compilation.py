@@ -11,7 +11,7 @@ import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -28,7 +28,6 @@ from probjax_ais.core.packing import UserCode, full_precision
 from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.recording import Call, Recording, Signature
 
-Function = TypeVar("Function", bound=Callable[..., Any])
 # Programs are kept while they have this many equations in all. Each takes about 10 kB, compiled.
 _MAX_EQUATIONS, _OVERHEAD_IN_EQUATIONS = 50_000, 200
 
@@ -103,7 +102,7 @@ def one_snapshot() -> Iterator[None]:
         _snapshot.traces = None
 
 
-def compiled(
+def compiled[Function: Callable[..., Any]](
     function: Function,
     static_argnums: int | tuple[int, ...] = (),
     donate_argnums: int | None = None,

@@ -2,17 +2,15 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from probjax_ais._jax.arrays import is_host
 
-T = TypeVar("T")
 
-
-def refuse_derivatives(tree: T) -> T:
+def refuse_derivatives[T](tree: T) -> T:
     """Return `tree`, but raise if JAX tries to differentiate through it."""
     if is_host():
         return tree

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +36,7 @@ class Saving(NamedTuple):
 
 
 # Does at least one piece of work, and stops once it has done about as much as it is allowed.
-Advance: TypeAlias = Callable[[PyTree, PyTree, Any], tuple[PyTree, Report]]
+type Advance = Callable[[PyTree, PyTree, Any], tuple[PyTree, Report]]
 
 
 def pace(

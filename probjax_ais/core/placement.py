@@ -5,7 +5,7 @@ XLA partitions most of a step by itself. The code that it cannot partition asks 
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -16,8 +16,6 @@ from probjax_ais.core.checks import is_traced
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.pytrees import PyTree, is_key, pytree_dataclass, static
 from probjax_ais.core.recording import placement_context
-
-T = TypeVar("T")
 
 
 @pytree_dataclass
@@ -66,7 +64,7 @@ def choose(mesh: Mesh | None, size: int, particles: PyTree = None) -> Placement 
     return found[0]
 
 
-def spread(placement: Placement | None, tree: T) -> T:
+def spread[T](placement: Placement | None, tree: T) -> T:
     """Put arrays on the devices, so that a program that gets them runs there."""
     if placement is None or isinstance(placement.mesh, AbstractMesh):
         return tree
@@ -81,7 +79,7 @@ def spread(placement: Placement | None, tree: T) -> T:
     return jax.tree.map(put, tree)
 
 
-def replicate(tree: T) -> T:
+def replicate[T](tree: T) -> T:
     """Give every device all of each array that Explicit axes divide, for code that must gather."""
 
     def whole(leaf: Any) -> Any:
@@ -99,7 +97,7 @@ def find(tree: PyTree) -> Placement | None:
     return next((node for node in nodes if isinstance(node, Placement)), None)
 
 
-def call_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
+def call_at[T](placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
     """Inside a `jit`, call `fn` with the particles among its arguments and results sharded."""
     if placement is None or current() is not None:
         return fn(*args)
@@ -120,7 +118,7 @@ def call_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
         return jax.sharding.auto_axes(placed, out_sharding=specs)(*args)
 
 
-def jit_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
+def jit_at[T](placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
     """`call_at` from anywhere. It compiles a sharded call, so `fn` should outlive it."""
     return fn(*args) if placement is None else compile_at(placement, fn, *args)
 
@@ -129,13 +127,13 @@ def jit_at(placement: Placement | None, fn: Callable[..., T], *args: Any) -> T:
 compile_at = compiled(call_at, static_argnums=1, keep_unused=True)
 
 
-def constrain(tree: T) -> T:
+def constrain[T](tree: T) -> T:
     """Shard the arrays that have an axis of particles, if the program is sharded."""
     placement = current()
     return tree if placement is None else _shard(placement, tree, jax.sharding.get_abstract_mesh())
 
 
-def on_each_device(fn: Callable[..., T], in_specs: Any, out_specs: Any) -> Callable[..., T]:
+def on_each_device[T](fn: Callable[..., T], in_specs: Any, out_specs: Any) -> Callable[..., T]:
     """Return `fn`, to be run by each device on its own block as if there were no others."""
     placement = current()
     assert placement is not None
@@ -150,7 +148,7 @@ def on_each_device(fn: Callable[..., T], in_specs: Any, out_specs: Any) -> Calla
     )
 
 
-def _shard(placement: Placement, tree: T, mesh: Mesh | AbstractMesh) -> T:
+def _shard[T](placement: Placement, tree: T, mesh: Mesh | AbstractMesh) -> T:
     def shard(leaf: Any) -> Any:
         spec = _spec(leaf, placement.size, placement.axes)
         return jax.lax.with_sharding_constraint(leaf, NamedSharding(mesh, spec))

@@ -2,13 +2,12 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, TypeAlias, TypeVar, dataclass_transform
+from typing import Any, dataclass_transform
 
 import jax
 import jax.numpy as jnp
 
-PyTree: TypeAlias = Any
-T = TypeVar("T")
+type PyTree = Any
 
 
 def static(*, default: Any = dataclasses.MISSING) -> Any:
@@ -17,7 +16,7 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(static,))
-def pytree_dataclass(cls: type[T]) -> type[T]:
+def pytree_dataclass[T](cls: type[T]) -> type[T]:
     """Make `cls` a frozen dataclass whose fields JAX traces, unless marked `static`."""
     kind: Any = dataclasses.dataclass(frozen=True, eq=getattr(cls, "compares_fields", True))(cls)
     fixed = [f.name for f in dataclasses.fields(kind) if f.metadata.get("static")]

@@ -2,6 +2,7 @@
 
 import enum
 import importlib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -59,10 +60,10 @@ def _messages() -> Any:
     return importlib.import_module("probjax_ais.messages")  # It stands above the algorithms.
 
 
-def first_failure(failures: dict[Status, ArrayLike]) -> jax.Array:
+def first_failure(failures: Mapping[Status, ArrayLike]) -> jax.Array:
     """Return the code of the first status whose condition holds, or of `Status.OK`."""
     code = xp.int32(Status.OK)
-    for status, failed in reversed(failures.items()):
+    for status, failed in reversed(list(failures.items())):
         code = control.select(failed, xp.int32(status), code)
     return code
 

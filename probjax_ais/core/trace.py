@@ -1,7 +1,6 @@
 """Recording chosen quantities as a run goes."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -9,10 +8,10 @@ import jax.numpy as jnp
 from probjax_ais.core.packing import pack
 from probjax_ais.core.pytrees import PyTree, fields_of
 
-Observer: TypeAlias = Callable[[PyTree, PyTree], PyTree]
-Collect: TypeAlias = str | Iterable[str] | Mapping[str, Observer]
-Observers: TypeAlias = dict[str, Observer | None]
-Trace: TypeAlias = dict[str, PyTree]
+type Observer = Callable[[PyTree, PyTree], PyTree]
+type Collect = str | Iterable[str] | Mapping[str, Observer]
+type Observers = dict[str, Observer | None]
+type Trace = dict[str, PyTree]
 
 
 def as_observers(collect: Collect) -> Observers:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 
@@ -15,8 +15,8 @@ from probjax_ais.population.block import Block
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.rewriting import map_model
 
-Term: TypeAlias = Callable[..., jax.Array]
-Differentiate: TypeAlias = Callable[[Term], Callable[[PyTree], tuple[jax.Array, PyTree]]]
+type Term = Callable[..., jax.Array]
+type Differentiate = Callable[[Term], Callable[[PyTree], tuple[jax.Array, PyTree]]]
 
 
 class Evaluation(NamedTuple):
@@ -150,7 +150,7 @@ class Embedded:
         return Embedded(inner, self.block, self.wholes)
 
 
-Batch: TypeAlias = Rows | Columns | Embedded
+type Batch = Rows | Columns | Embedded
 
 
 def _map(

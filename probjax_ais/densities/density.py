@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import ClassVar, TypeAlias
+from typing import ClassVar
 
 import jax
 from jax.typing import ArrayLike
@@ -16,7 +16,7 @@ from probjax_ais.core.packing import Code, Packed
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.densities.batch import Batch, Evaluation, Term
 
-LogDensity: TypeAlias = Callable[[PyTree], ArrayLike]
+type LogDensity = Callable[[PyTree], ArrayLike]
 
 
 class Density(abc.ABC):

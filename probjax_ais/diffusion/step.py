@@ -1,7 +1,6 @@
 """One step of `diffusion_smc`: twist the weights, resample, and move down the grid."""
 
 import math
-from typing import TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from probjax_ais.population.reweighting import multiply
 from probjax_ais.population.selection import Selected, Selection
 from probjax_ais.population.step import Weighed, keep_last_good, resample_and_move
 
-Outcome: TypeAlias = tuple[DiffusionState, DiffusionInfo]
+type Outcome = tuple[DiffusionState, DiffusionInfo]
 
 # A particle with no twist of its own gets this share of a typical one.
 _STAND_IN_SHARE = 0.25

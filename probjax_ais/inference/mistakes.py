@@ -3,19 +3,16 @@
 import functools
 import inspect
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 import numpy as np
 
 from probjax_ais.core.pytrees import PyTree
 
-Arguments = ParamSpec("Arguments")
-T = TypeVar("T")
 ORDER = "The order is infer(key, logprior, loglikelihood, sample_prior)."
 
 
-def with_usage(infer: Callable[Arguments, T]) -> Callable[Arguments, T]:
+def with_usage[**Arguments, T](infer: Callable[Arguments, T]) -> Callable[Arguments, T]:
     """Say how to call `infer`, when positional arguments are missing."""
 
     @functools.wraps(infer)

@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
+from jax.typing import ArrayLike
 
 from probjax_ais._jax.arrays import xp
 from probjax_ais.core.compilation import compiled
@@ -37,7 +37,7 @@ class Request:
     support: Code
     move: PopulationMove | None
     reference: tuple[Code, Code] | None
-    reject_nan: bool
+    reject_nan: ArrayLike
     num_particles: int = static()
     batch_size: int | None = static()
 
@@ -135,7 +135,7 @@ def _shape_of_draw(name: str, sample: Code) -> PyTree:
     with noting(
         f"This happened in {name}, which must map a key, and nothing else, to one draw. {ORDER}"
     ):
-        shapes = jax.eval_shape(lambda: sample(Noise.of(np.zeros(2, np.uint32), 1).keys(0)[0]))
+        shapes = jax.eval_shape(lambda: sample(Noise.of(xp.zeros(2, xp.uint32), 1).keys(0)[0]))
     if not jax.tree.leaves(shapes):
         raise TypeError(f"{name}(key) must return one particle, but returned {shapes!r}.")
     return jax.tree.map(lambda leaf: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype), shapes)
@@ -143,7 +143,7 @@ def _shape_of_draw(name: str, sample: Code) -> PyTree:
 
 def _try_densities(request: Request, particle: PyTree) -> int:
     """Trace each density by itself, so that an error can say which it came from."""
-    functions = scalar("logprior", request.logprior), request.loglikelihood
+    functions: tuple[Any, Any] = scalar("logprior", request.logprior), request.loglikelihood
     for name, function in zip(("logprior", "loglikelihood"), functions, strict=True):
         with noting(
             f"This happened in {name}. Its only argument is one draw of sample_prior, here "

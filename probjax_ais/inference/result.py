@@ -127,7 +127,8 @@ def _method(plan: Plan | None) -> str:
     if plan is None:
         return ""
     method = f"AIS in {plan.num_steps} steps" if int(plan.num_steps) else "importance sampling"
-    return f"{int(plan.posterior.num_batches) * plan.num_particles:,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
+    num_runs = int(plan.posterior.num_batches) * plan.num_particles
+    return f"{num_runs:,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
 
 
 def _parameter_table(particles: PyTree, max_rows: int) -> str:

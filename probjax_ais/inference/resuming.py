@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from probjax_ais._jax.arrays import xp
+from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais._jax.control import select
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style
@@ -54,7 +54,7 @@ def infer_with_checkpoints(
 
     def save(state: State) -> None:
         points, learned = execute(_points_and_learned, state)
-        contents = {"points": leaves.in_order(points), "learned": learned}
+        contents: dict[str, Any] = {"points": leaves.in_order(points), "learned": learned}
         if state.task == Task.END:
             contents["result"] = execute(driver.conclude, config, state)
         else:
@@ -98,8 +98,9 @@ def _read(
         result = decode("result", **dict(zip(_PARTICLES, templates, strict=True)))
         result = placement.spread(config.place, result)
     elif trees.get("unconstrained_result"):
-        like = {"particles": blank.runs.draws[0], "offender": blank.runs.health.offender}
-        result = execute(driver.in_users_terms, config, decode("unconstrained_result", **like))
+        draws, offender = blank.runs.draws[0], blank.runs.health.offender
+        free = decode("unconstrained_result", particles=draws, offender=offender)
+        result = execute(driver.in_users_terms, config, free)
     return {"result": result, "learned": decode("learned"), "exact": decode("exact")}
 
 
@@ -183,7 +184,7 @@ def _state_from(config: Config, fresh: State, learned: dict[str, Any]) -> State:
             prior_length=learned["prior_path_length"],
             log_floor=learned["log_evidence_lower_bound"],
             nan_share=learned["nan_share"],
-            lowest_loglikelihood=-xp.inf,
+            lowest_loglikelihood=as_float(-xp.inf),
             has_gradient=learned.get("has_gradient", True),
         ),
         history=first.history._replace(

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from probjax_ais.interop.numpyro_sites import (
     terms,
 )
 
-Flags: TypeAlias = dict[str, jax.Array]
+type Flags = dict[str, jax.Array]
 
 _NUM_AT_ONCE = 32
 # The share of the prior that may lie where floating point cannot resolve this step.

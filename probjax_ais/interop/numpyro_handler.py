@@ -3,7 +3,7 @@
 import dataclasses
 import traceback
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,10 @@ from numpyro.primitives import Messenger, apply_stack
 
 from probjax_ais.interop.host_data import as_array
 
-Site: TypeAlias = dict[str, Any]
-Sites: TypeAlias = dict[str, Site]
+type Site = dict[str, Any]
+type Sites = dict[str, Site]
 # Gets a site under its full name, and the turn of each `scan` around it, outermost first.
-Choose: TypeAlias = Callable[[Site, tuple[jax.Array, ...]], jax.Array]
+type Choose = Callable[[Site, tuple[jax.Array, ...]], jax.Array]
 
 
 def trace_sites(model: Callable[[], Any], choose: Choose) -> Sites:

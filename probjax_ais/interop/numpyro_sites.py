@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from probjax_ais.interop import numpyro_bijections as bijections
 from probjax_ais.interop.host_data import accommodating, as_array
 from probjax_ais.interop.numpyro_handler import Choose, Site, Sites, trace_sites
 
-Values: TypeAlias = dict[str, jax.Array]
+type Values = dict[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,9 +15,9 @@ from probjax_ais.io import records
 from probjax_ais.io.errors import CheckpointError
 from probjax_ais.io.records import Record
 
-Arrays: TypeAlias = dict[str, Any]
+type Arrays = dict[str, Any]
 # By stored name, what to do with those fields of the package's objects that hold a user's pytrees.
-Converters: TypeAlias = Mapping[str, Callable[[Any], Any]]
+type Converters = Mapping[str, Callable[[Any], Any]]
 
 
 def encode(value: Any, converters: Converters | None = None) -> tuple[Any, Arrays]:

@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from probjax_ais.io import leaves, records
 from probjax_ais.io.digests import digests
 from probjax_ais.io.records import Record
 
-Description: TypeAlias = dict[str, Any]
+type Description = dict[str, Any]
 
 # These are computed, so another machine may round them differently. All else must match exactly.
 _COMPUTED = "state", "params"

@@ -8,7 +8,7 @@ import shutil
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 import numpy as np
@@ -18,7 +18,7 @@ from probjax_ais.io.codec import Arrays
 from probjax_ais.io.errors import CheckpointError
 from probjax_ais.io.format_1.repairs import merged
 
-Directory: TypeAlias = str | os.PathLike[str]
+type Directory = str | os.PathLike[str]
 
 FORMAT_VERSION = 2
 _WRITE = re.compile(r"probjax_ais_([1-9]\d*)(\.orbax-checkpoint-tmp.*)?")

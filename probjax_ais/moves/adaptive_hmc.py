@@ -1,4 +1,4 @@
-"""The move that `infer` and `update` use unless they are given one: HMC of a learned length, or else pCN."""
+"""The default move of `infer` and `update`: HMC of a learned length, or else pCN."""
 
 import dataclasses
 import math

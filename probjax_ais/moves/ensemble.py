@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 import jax
 from jax.typing import ArrayLike
@@ -14,13 +14,13 @@ from probjax_ais.densities.density import Density
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.particles import is_real
 
-Move: TypeAlias = Callable[[Any], Any]
+type Move = Callable[[Any], Any]
 # The acceptance rate, shape (n,), and the move's own info, with a leading axis of n.
-MoveReport: TypeAlias = tuple[jax.Array, PyTree]
+type MoveReport = tuple[jax.Array, PyTree]
 # Returns a density and a position inside its support. Only users' moves call it.
-Probe: TypeAlias = Callable[[], tuple[Density, PyTree]]
+type Probe = Callable[[], tuple[Density, PyTree]]
 # Maps where real chains started and ended, and their acceptance rate, to whether they idled.
-IdleTest: TypeAlias = Callable[[PyTree, PyTree, jax.Array], jax.Array]
+type IdleTest = Callable[[PyTree, PyTree, jax.Array], jax.Array]
 
 
 class Starts(NamedTuple):

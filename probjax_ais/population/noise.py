@@ -130,7 +130,9 @@ class Noise(NamedTuple):
     def _generator(self) -> Any:
         """On the host the hash has no fusion to gain from, and NumPy's own generator is faster."""
         key = np.array([self.seeds[0][0], self.seeds[1][0]], np.uint64)
-        return np.random.Generator(np.random.Philox(key=key, counter=[0, 0, 0, self.first_row]))
+        return np.random.Generator(
+            np.random.Philox(key=key, counter=[0, 0, 0, int(self.first_row)])
+        )
 
     def _shape(self, num_rows: int) -> tuple[int, int]:
         return num_rows, len(self.seeds[0])

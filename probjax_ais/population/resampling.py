@@ -6,7 +6,6 @@ rise, so the sums here are in fixed point, where they are exact.
 
 import functools
 from collections.abc import Callable
-from typing import TypeAlias
 
 import jax
 from jax.typing import ArrayLike
@@ -20,7 +19,7 @@ from probjax_ais.core.checks import check_count, check_key
 from probjax_ais.population import exchange, weights
 from probjax_ais.population.noise import fork
 
-Scheme: TypeAlias = Callable[[jax.Array, jax.Array, int], jax.Array]
+type Scheme = Callable[[jax.Array, jax.Array, int], jax.Array]
 
 
 def _scheme(draw: Scheme) -> Callable[[jax.Array, ArrayLike, int], jax.Array]:

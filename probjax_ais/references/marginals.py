@@ -83,7 +83,8 @@ class Gaussians(NamedTuple):
         size, dtype = self.means.shape[1], self.means.dtype
         labels = noise.choose(self.shares[..., 0])
         candidates = self.means + self.scales * materialise(noise.skip(size).normal(size, dtype))
-        return sum(xp.where(labels == part, rows, 0) for part, rows in enumerate(candidates))
+        first, *rest = (xp.where(labels == part, rows, 0) for part, rows in enumerate(candidates))
+        return sum(rest, first)
 
 
 def fit_marginals(pool: Pool) -> Marginals:

@@ -44,8 +44,8 @@ class Pool(NamedTuple):
     def loss(self, logdensities: jax.Array, weights: jax.Array) -> jax.Array:
         """Judge a normalised density by its values at the points, shape (..., n).
 
-        Lower is better. Cross-entropy alone rewards a fit to the pool's own noise. The variance of the log
-        ratio to the target grows with that, and with any mode that is left out.
+        Lower is better. Cross-entropy alone rewards a fit to the pool's own noise. The variance of
+        the log ratio to the target grows with that, and with any mode that is left out.
         """
         return self.misfit(logdensities, weights) - _average(logdensities, weights)
 

@@ -59,7 +59,7 @@ def rejuvenate(
         new = new._replace(num_nan_proposals=new.num_nan_proposals + num_nan)
     new = health.count_idle_steps(new, particles, selected.resampled, report, mutation)
     new = health.check_moves(new, before, evaluation, moved.has_gradient, mutation)
-    return new, (num_moves, *report)
+    return new, (num_moves, report[0], report[1])
 
 
 def _undo_invalid(state: SamplerState, logdensities: jax.Array, starts: PyTree) -> SamplerState:

@@ -1,7 +1,7 @@
 """The step that all tempered samplers share: choose a temperature, reweight, and move."""
 
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from jax.typing import ArrayLike
@@ -29,7 +29,7 @@ from probjax_ais.tempering.reweighting import reweight
 from probjax_ais.tempering.search import largest_fraction
 from probjax_ais.tempering.state import Cache, SamplerInfo, SamplerState
 
-Outcome: TypeAlias = tuple[SamplerState, SamplerInfo]
+type Outcome = tuple[SamplerState, SamplerInfo]
 
 
 @pytree_dataclass
@@ -66,13 +66,13 @@ class TemperingStep:
         weighed, (before, cache) = self._reweight(state, temperature), self._locate(state)
         targets = before, self.target_of(weighed.state)
         move = partial(rejuvenate, key, params, targets, cache, self.mutation)
-        new, *choices, report = resample_and_move(
+        new, ess, resampled, ancestors, report = resample_and_move(
             key, state, weighed, self.selection, move, self.mutation.chain_length, running
         )
-        num_moves, *rest = report or (0, as_float(xp.nan), None)
-        return refuse_derivatives(
-            (new, SamplerInfo(*choices, xp.nan_to_num(as_float(num_moves)), *rest))
-        )
+        num_moves, acceptance_rate, own_info = report or (0, as_float(xp.nan), None)
+        num_moves = xp.fmax(as_float(num_moves), 0)  # It is NaN if the step moved nothing.
+        info = SamplerInfo(ess, resampled, ancestors, num_moves, acceptance_rate, own_info)
+        return refuse_derivatives((new, info))
 
     def reweight(self, state: SamplerState, temperature: Any) -> SamplerState:
         """Take a refreshed state to `temperature` by its weights alone."""

@@ -97,7 +97,8 @@ class TestOneProgram:
     def test_forty_updates_across_processes(self, tmp_path):
         folder = shutil.copytree(STORED / "result", tmp_path / "result")
         update_in_place(folder, range(1, 11))
-        call = f"from tests.inference.test_infer_at_scale import *; update_in_place({str(folder)!r}, [11, 12])"
+        call = "from tests.inference.test_infer_at_scale import *\n"
+            f"update_in_place({str(folder)!r}, [11, 12])"
         subprocess.run([sys.executable, "-c", call], check=True)
         result = pa.load(folder)
         for turn in range(13, 41):

@@ -1,31 +1,29 @@
-"""`update`: carrying a finished posterior, and its evidence, to another likelihood."""
+"""`update`: SMC from the old draws, with an error bar from their family trees."""
 
 import dataclasses
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax.tree_util import Partial
 
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import add_at, xp
 from probjax_ais.core import placement
 from probjax_ais.core.checks import check_count, check_key, is_tracing
 from probjax_ais.core.compilation import compiled, one_snapshot
-from probjax_ais.core.packing import Code, pack, pack_function
-from probjax_ais.core.pytrees import PyTree, Static, pytree_dataclass
+from probjax_ais.core.packing import pack, pack_function
+from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.status import Status, first_failure, has_failed, if_estimate, or_else
-from probjax_ais.densities.batch import Batch, Evaluation, Rows
-from probjax_ais.densities.density import LogDensity, nan_as_zero, scalar
-from probjax_ais.densities.paths import GeometricPath, GeometricTarget, Target
+from probjax_ais.densities.density import LogDensity, nan_as_zero
 from probjax_ais.densities.posterior import PosteriorPath
-from probjax_ais.densities.supports import Support
-from probjax_ais.inference import driver, prior_check, revival
+from probjax_ais.inference import driver
 from probjax_ais.inference.model import Model, Profile
 from probjax_ais.inference.problem import suits_host
 from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.inference.tuned_smc import TunedSmc, has_usable_gradient
+from probjax_ais.inference.updating import revival
+from probjax_ais.inference.updating.checks import check_model, terms_at
+from probjax_ais.inference.updating.path import Change, Declared
 from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
 from probjax_ais.moves.ensemble import Move, PopulationMove
 from probjax_ais.moves.mapped import as_population_move
@@ -41,8 +39,6 @@ _TARGET_ESS, _TARGET_CORRELATION, _MAX_MOVES, _MAX_STEPS = 0.9, 0.1, 100, 2000
 _PARTICLES_PER_DENSE_COORDINATE = 20
 # The particles in one call of a model: as many as a result keeps draws of its prior.
 _WIDTH = 256
-# Near a pole of the prior, rounding changes the density of a few draws beyond any slack.
-_MAX_SHARE_ROUNDED = 0.02
 
 
 def update(
@@ -83,7 +79,7 @@ def update(
     if has_failed(result.status):
         raise ValueError(f"A result that has failed cannot be updated: {result!r}.")
     rejects_nan(on_nan)
-    prior = pack(_Declared(pack_function("logprior", logprior), result.traits.supports))
+    prior = pack(Declared(pack_function("logprior", logprior), result.traits.supports))
     paths = (
         PosteriorPath(prior, pack_function("old_loglikelihood", old_loglikelihood)),
         PosteriorPath(prior, pack_function("new_loglikelihood", new_loglikelihood)),
@@ -110,22 +106,6 @@ def _concrete_leaves(tree: PyTree) -> list[Any]:
     return [] if is_tracing() else jax.tree.leaves(tree)
 
 
-@pytree_dataclass
-class _Declared:
-    """A log prior, cut to the supports that `infer` was given."""
-
-    logprior: Code
-    supports: tuple[Support | None, ...]
-
-    def __call__(self, position: PyTree) -> jax.Array:
-        value = scalar("logprior", self.logprior)(position)
-        leaves = (leaf for leaf in jax.tree.leaves(position) if leaf.size)
-        for support, leaf in zip(self.supports, leaves, strict=True):
-            if support is not None:
-                value = jnp.where(jnp.all(support.contains(leaf)), value, -jnp.inf)
-        return value
-
-
 @compiled
 def _profile(path: PosteriorPath, wishes: Static) -> Static:
     layout, wants_gradient = wishes.value
@@ -133,45 +113,6 @@ def _profile(path: PosteriorPath, wishes: Static) -> Static:
     if wants_gradient:
         Layout.of_one(position)  # Refuses values that are not real.
     return Static(Profile.of(path, position, _WIDTH, None, wants_gradient))
-
-
-@pytree_dataclass
-class _Change(GeometricPath):
-    """From the old posterior, or from the prior if there is no old model, to the new."""
-
-    old: Model | None
-    new: Model
-    anchor: PyTree
-
-    @classmethod
-    def of(cls, old: Model | None, new: Model, anchor: PyTree) -> "_Change":
-        base = new.path.logprior if old is None else Partial(_old_logposterior, old.path, anchor)
-        target = Partial(PosteriorPath.logposterior, new.path, anchor)
-        return cls(pack(base), pack(target), old, new, anchor)
-
-    def at(self, temperature: jax.Array, anchor: PyTree) -> Target:
-        return _ChangeTarget(temperature, self)
-
-
-@pytree_dataclass
-class _ChangeTarget(GeometricTarget):
-    path: _Change
-
-    def evaluate(self, batch: Batch) -> Evaluation:
-        path = self.path
-        new = path.new.evaluate(batch, path.anchor, True)
-        if path.old is None:
-            return new.first().join(new.total())
-        (values,), gradients = path.old.evaluate(batch, path.anchor, True).total()
-        return Evaluation((nan_as_zero(values),), gradients).join(new.total())
-
-    def epsilons(self, position: PyTree) -> tuple[float, ...]:
-        return (max(self.path.new.profile.epsilons),) * 2
-
-
-def _old_logposterior(path: PosteriorPath, anchor: PyTree, position: PyTree) -> jax.Array:
-    """The old result has no mass where this was NaN, and the check on the support must know."""
-    return nan_as_zero(path.logposterior(anchor, position))
 
 
 class _Lineage(NamedTuple):
@@ -199,15 +140,18 @@ def _carry(
         )
 
     def sampler(move: Any) -> Sampler:
-        options = {"target_ess": _TARGET_ESS, "target_correlation": _TARGET_CORRELATION}
+        options: dict[str, Any] = {
+            "target_ess": _TARGET_ESS,
+            "target_correlation": _TARGET_CORRELATION,
+        }
         options |= {"batch_size": new.profile.batch_size, "on_nan": on_nan}
-        return smc(path=_Change.of(old, new, anchor), move=move, **options)
+        return smc(path=Change.of(old, new, anchor), move=move, **options)
 
     founders = xp.arange(num_copies * count, dtype=xp.int32) // num_copies
     start = sampler(move).refresh(initial_state(population.take(result.particles, founders), 0.0))
     if isinstance(move, AdaptiveHmc):
         move = move.using_gradient(has_usable_gradient(start))
-    status = or_else(result.status, _check_model(fork(key, 0), result, old, anchor))
+    status = or_else(result.status, check_model(fork(key, 0), result, old, anchor))
     run, lineage = _temper(fork(key, 1), sampler(move), start._replace(status=status), founders)
     end = sampler(move).finalize(run.population)
     stderr, num_effective = _errors(result, lineage)
@@ -215,12 +159,12 @@ def _carry(
     shuffled = xp.argsort(Noise.of(fork(key, 2), len(founders)).word())
     particles = population.take(end.particles, shuffled[:count])
     log_evidence = result.log_evidence + end.log_evidence
-    from_prior = _Change.of(None, new, anchor)
+    from_prior = Change.of(None, new, anchor)
     others = revival.anneal_prior(
         fork(key, 3), result.traits.prior_draws, from_prior, move, new.profile.batch_size
     )
     both = jax.tree.map(lambda *x: xp.concatenate(x), particles, others.population.particles)
-    before, after = (_terms(model, both, anchor)[1] for model in (old, new))
+    before, after = (terms_at(model, both, anchor)[1] for model in (old, new))
     gains = after - nan_as_zero(before)
     is_incomplete = revival.has_missed_mass(
         others.population, gains[count:], particles, gains[:count], log_evidence, num_effective
@@ -253,7 +197,7 @@ def _temper(
         if isinstance(sampler.mutation.move, AdaptiveHmc):
             lagged = lagged._replace(inverse_mass_matrix=older.inverse_mass_matrix, mean=older.mean)
         new, info = run._replace(params=lagged).step(key, sampler, _MAX_MOVES)
-        # They took under half their cap on average, so neither half of the population reached it.
+        # Under half the cap on average, so that neither half of a split population reached it.
         has_mixed = info.num_moves < _MAX_MOVES / 2
         return (
             new,
@@ -282,32 +226,3 @@ def _errors(result: Inference, lineage: _Lineage) -> tuple[jax.Array, jax.Array]
     stderr = xp.where(lineage.has_mixed, xp.sqrt(old**2 + variance), old + xp.sqrt(variance))
     kept_error = xp.where(lineage.has_mixed, 0, 1 / result.num_effective_draws + variance)
     return stderr, 1 / (1 / count + kept_error)
-
-
-def _terms(model: Model, particles: PyTree, anchor: PyTree, *has_likelihood: bool) -> Any:
-    """Return the log prior and the log-likelihood."""
-    batch = Rows(particles, model.profile.batch_size)
-    return model.evaluate(batch, anchor, all(has_likelihood)).values
-
-
-def _check_model(key: jax.Array, result: Inference, old: Model, anchor: PyTree) -> jax.Array:
-    """Return a status for whether `old` is the model that the result was fitted to."""
-
-    def differs(found: jax.Array, stored: jax.Array, slack: float) -> jax.Array:
-        slack = slack + 64 * np.finfo(np.float32).eps * xp.abs(stored)
-        return ~((found == stored) | (xp.abs(found - stored) <= slack))
-
-    draws, stored = result.traits.prior_draws, result.traits.prior_logdensities
-    is_other_prior: Any = False
-    if stored is not None:
-        changed = differs(_terms(old, draws, anchor, False)[0], stored, 1e-3)
-        is_other_prior = xp.mean(changed) > _MAX_SHARE_ROUNDED
-    # A prior may also have gained mass where no draw lies.
-    if population.is_real(draws) and population.num_coordinates(anchor):
-        drifts = prior_check.count_drifts(key, old, anchor, draws, None)
-        is_other_prior |= xp.max(prior_check.scores_of(drifts)) > prior_check.MAX_SCORE
-    changed = differs(_terms(old, result.particles, anchor)[1], result.loglikelihoods, 0.01)
-    is_other_likelihood = xp.mean(changed) > _MAX_SHARE_ROUNDED
-    return first_failure(
-        {Status.OTHER_PRIOR: is_other_prior, Status.OTHER_LIKELIHOOD: is_other_likelihood}
-    )

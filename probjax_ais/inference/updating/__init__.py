@@ -1,0 +1,1 @@
+"""`update`: carrying a finished posterior, and its evidence, to another likelihood."""
