@@ -60,7 +60,7 @@ def interval(low: ArrayLike, high: ArrayLike) -> Support:
     """Values between two bounds, which may be infinite or differ from entry to entry.
 
     Example:
-        >>> value, _ = interval(2.0, 4.0).constrain(jnp.zeros(()))
+        >>> value, _ = interval(2.0, 4.0).constrain(np.zeros(()))
         >>> float(value)
         3.0
     """

@@ -50,7 +50,7 @@ def systematic(key: jax.Array, log_weights: jax.Array, num_samples: int) -> jax.
         Sorted int32 indices of shape (num_samples,), none of which has zero weight.
 
     Example:
-        >>> systematic(jax.random.key(0), jnp.log(jnp.array([0.25, 0.0, 0.75])), 4)
+        >>> systematic(jax.random.key(0), jax.numpy.log(jax.numpy.array([0.25, 0.0, 0.75])), 4)
         Array([0, 2, 2, 2], dtype=int32)
     """
     offset = fork(key, -1)[0]

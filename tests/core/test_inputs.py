@@ -196,7 +196,7 @@ def test_usual_mistakes_with_infer_are_explained(message):
 
 
 def test_a_prior_on_a_simplex_fails_before_the_rounds_are_compiled(monkeypatch):
-    monkeypatch.delattr("probjax_ais.inference.procedure.advance")
+    monkeypatch.delattr("probjax_ais.inference.driver.advance")
     draw = lambda key: jax.nn.softmax(jax.random.gumbel(key, (3,)))
     with pytest.raises(pa.InferenceError, match=r"PRIOR_MISMATCH.*such as a simplex"):
         pa.infer(KEY, lambda p: jnp.log(p).sum(), lambda p: p[0], draw)

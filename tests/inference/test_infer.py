@@ -163,15 +163,16 @@ def infer(name, seed=0, **options):
 
 
 @jax.jit
-def _compiled(index, key):
-    return pa.infer(key, *(Partial(f, index) for f in (logprior, loglikelihood, sample_prior)))
+def _compiled(index, key, plan=None, max_evaluations=1e8):
+    model = (Partial(f, index) for f in (logprior, loglikelihood, sample_prior))
+    return pa.infer(key, *model, plan=plan, max_evaluations=max_evaluations)
 
 
 def replicates(name, count):
     """Return that many results: the first few from the host, and the rest from one program."""
     index, seeds = list(CASES).index(name), range(NUM_ON_HOST, count)
     on_host = [infer(name, seed) for seed in range(NUM_ON_HOST)]
-    results = on_host + [_compiled(index, jax.random.key(seed)) for seed in seeds]
+    results = on_host + [_compiled(index, jax.random.key(seed), None, 1e8) for seed in seeds]
     assert all(result.status == pa.Status.OK for result in results)
     return results
 
@@ -306,8 +307,7 @@ def test_a_likelihood_that_was_not_logged_gets_a_warning():
 
 
 def test_a_first_call_compiles_only_the_model():
-    y = np.float32([0.3, 0.5])
-    model = lambda x: -(x**2) / 2, lambda x: norm.logpdf(y, x, 0.01), jax.random.normal
+    model = normal_prior, sharp, lambda key: jax.random.normal(key, (2,))
     with compilations() as compiled:
         result = pa.infer(KEY, *model)
     assert result.plan.origin == pa.Origin.FITTED and len(compiled) == 2, compiled
@@ -320,7 +320,7 @@ def test_the_host_and_a_compiled_program_return_the_same_types():
 
 def test_infinite_evidence_gets_no_error_bar():
     for seed in range(8):
-        result = infer("infinite evidence", seed, max_evaluations=2e6, throw=False)
+        result = _compiled(list(CASES).index("infinite evidence"), jax.random.key(seed), None, 2e6)
         assert result.status != pa.Status.OK
 
 
@@ -344,7 +344,9 @@ def test_nan_gradient_switches_to_pcn_and_says_so():
 @pytest.mark.parametrize("name", ["G", "half normal", "heavy tails"])
 def test_replay_is_unbiased_and_has_no_pilot(name):
     plan = infer(name).plan
-    results = [infer(name, seed, plan=plan, throw=False) for seed in range(1, 201)]
+    seeds, index = range(1, 201), list(CASES).index(name)
+    results = [infer(name, seed, plan=plan, throw=False) for seed in seeds[:NUM_ON_HOST]]
+    results += [_compiled(index, jax.random.key(seed), plan) for seed in seeds[NUM_ON_HOST:]]
     ratios = np.exp([float(r.unchecked_log_evidence) - CASES[name].log_evidence for r in results])
     assert_estimates(ratios, 1.0, 0.003)
     if plan.num_steps == 0:

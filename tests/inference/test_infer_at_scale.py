@@ -90,15 +90,16 @@ class TestOneProgram:
 
     def test_a_stored_result_opens_whole(self):
         stored = pa.load(STORED / "result")
-        assert jax.tree.structure(stored) == jax.tree.structure(infer())
+        fresh = infer()
+        older = dataclasses.replace(fresh, traits=fresh.traits._replace(prior_logdensities=None))
+        assert jax.tree.structure(stored) == jax.tree.structure(older)
         assert_right(stored, data_at(0), 0.01)
         assert "log Z" in stored.summary()
 
     def test_forty_updates_across_processes(self, tmp_path):
         folder = shutil.copytree(STORED / "result", tmp_path / "result")
         update_in_place(folder, range(1, 11))
-        call = "from tests.inference.test_infer_at_scale import *\n"
-            f"update_in_place({str(folder)!r}, [11, 12])"
+        call = f"from {__name__} import *; update_in_place({str(folder)!r}, [11, 12])"
         subprocess.run([sys.executable, "-c", call], check=True)
         result = pa.load(folder)
         for turn in range(13, 41):

@@ -26,9 +26,9 @@ from probjax_ais.tempering.state import SamplerState
 # A reference's far tails may overflow a sound likelihood. More NaN than this is the model's.
 _MAX_NAN_SHARE_OF_REFERENCE = 0.02
 # NumPy's time for each evaluation of a batch is that of this many entries, plus the batch's own.
-_OVERHEAD_IN_ENTRIES = 20_000
-# With more entries than this in a round, NumPy takes longer than XLA does to compile.
-_MAX_HOST_ENTRIES = 1e8
+_OVERHEAD_IN_ENTRIES = 50_000
+# With more entries than this in all rounds, NumPy takes longer than XLA does to compile the runs.
+_MAX_HOST_ENTRIES = 1.2e8
 
 
 def send(
@@ -44,7 +44,8 @@ def send(
     for_now = xp.fmin(count, affordable).astype(xp.int32)
 
     entries = _OVERHEAD_IN_ENTRIES / problem.num_particles + problem.layout.size
-    is_light = is_host() and problem.suits_host and count * cost * entries < _MAX_HOST_ENTRIES
+    work = (state.spent + count * cost) * entries
+    is_light = is_host() and problem.suits_host and work < _MAX_HOST_ENTRIES
     problem = problem.using_gradient(state.findings.has_gradient)
     runs = (_add_batches if is_light else _add_compiled)(key, problem, route, for_now, runs)
 
