@@ -27,9 +27,9 @@ PROBLEMS = [
 ]
 WITH_DENSE = ("gaussian-32", "logistic-9")
 HEADER = """\
-| Case | Ours, ms | Peer, ms | Speed-up (quartiles) | Over bare cost | Compile, s: ours, peer \
+| Case | Ours, ms | Peer, ms | Speed-up (quartiles) | Without jit | Over bare cost | Compile, s: ours, peer \
 | Memory, MB: ours, peer | log Z: ours, peer |
-|---|--:|--:|--:|--:|--:|--:|--:|"""
+|---|--:|--:|--:|--:|--:|--:|--:|--:|"""
 
 
 class Row(NamedTuple):
@@ -37,6 +37,7 @@ class Row(NamedTuple):
 
     group: str
     speed_up: float
+    plain_speed_up: float
     compile_ratio: float
     memory_ratio: float
 
@@ -67,36 +68,39 @@ def measure(name: str, group: str, work: Work, budget: float) -> Row:
     keys = list(jax.random.split(jax.random.key(1), 51))
     particles = work.draw(jax.random.key(2))
     our_program, peer_program = ours(work), (tfp_ais if work.mode == "ais" else blackjax_smc)(work)
-    _, our_compile, our_bytes = compile_cold(our_program, keys[0], particles)
+    our_jitted, our_compile, our_bytes = compile_cold(our_program, keys[0], particles)
     peer_program, peer_compile, peer_bytes = compile_cold(peer_program, keys[0], particles)
 
     def call(program: Program, round_number: int) -> Any:
         return program(keys[round_number], particles)[1:]
 
-    calls = [partial(call, program) for program in (our_program, peer_program)]
-    num_steps = int(calls[0](0)[1])
+    calls = [partial(call, program) for program in (our_jitted, peer_program, our_program)]
+    num_steps = int(calls[2](0)[1])
     floor = bare_evaluations(work)
     jax.block_until_ready(floor(1))
     times, outputs = interleave([*calls, lambda _: floor(num_steps)], budget)
-    log_evidences, steps = np.moveaxis(np.array([pair[:2] for pair in outputs]), -1, 0)
+    log_evidences, steps = np.moveaxis(np.array([row[:3] for row in outputs]), -1, 0)
     # Adaptive runs differ by chance in their number of steps, so charge all for the same.
-    times[:, :2] *= num_steps / steps
+    times[:, :3] *= num_steps / steps
     low, speed_up, high = np.percentile(times[:, 1] / times[:, 0], [25, 50, 75])
-    our_ms, peer_ms, bare_ms = 1e3 * np.median(times, axis=0)
-    our_log_z, peer_log_z = np.median(log_evidences, axis=0)
+    plain = np.median(times[:, 1] / times[:, 2])
+    our_ms, peer_ms, _, bare_ms = 1e3 * np.median(times, axis=0)
+    our_log_z, peer_log_z, _ = np.median(log_evidences, axis=0)
     print(
         f"| {name} | {our_ms:.2f} | {peer_ms:.2f} | {speed_up:.2f} ({low:.2f}-{high:.2f}) "
-        f"| {our_ms / bare_ms:.2f} | {our_compile:.2f}, {peer_compile:.2f} "
+        f"| {plain:.2f} | {our_ms / bare_ms:.2f} | {our_compile:.2f}, {peer_compile:.2f} "
         f"| {our_bytes / 1e6:.3g}, {peer_bytes / 1e6:.3g} | {our_log_z:.2f}, {peer_log_z:.2f} |",
         flush=True,
     )
-    return Row(group, speed_up, peer_compile / our_compile, peer_bytes / our_bytes)
+    return Row(group, speed_up, plain, peer_compile / our_compile, peer_bytes / our_bytes)
 
 
 def summarise(rows: list[Row]) -> None:
     """Print the geometric mean and the worst of each ratio."""
-    print("\n| Peer over ours: geometric mean (worst) | Cases | Time | Compile | Memory |")
-    print("|---|--:|--:|--:|--:|")
+    print(
+        "\n| Peer over ours: geometric mean (worst) | Cases | Time | Without jit | Compile | Memory |"
+    )
+    print("|---|--:|--:|--:|--:|--:|")
     for prefix in ("SMC", "SMC, cheap", "SMC, costly", "Dense metric", "AIS"):
         ratios = np.array([row[1:] for row in rows if row.group.startswith(prefix)])
         if len(ratios):

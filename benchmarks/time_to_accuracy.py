@@ -1,9 +1,7 @@
-"""Seconds to a given error in log Z: `infer` on its defaults against the best-tuned BlackJAX."""
+"""Seconds to a given error in log Z: `infer` under `jit` against the best-tuned BlackJAX."""
 
 import argparse
-import warnings
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,10 +12,12 @@ import probjax_ais as pa
 from benchmarks import suite, tuned_blackjax
 from benchmarks.calibration import selected
 from benchmarks.models import Model
-from benchmarks.timing import geometric_mean, interleave, seconds
+from benchmarks.timing import compile_cold, geometric_mean, interleave, seconds
 
 Estimator = Callable[[int], Any]
 _NUM_SCREENING_SEEDS = 6
+# Here the error of BlackJAX is mostly bias, so the gain is left out of every mean.
+_NOMINAL = {"Neal's mixture", "funnel"}
 
 
 class Score(NamedTuple):
@@ -43,8 +43,8 @@ def race(name: str, model: Model, num_seeds: int) -> tuple[float, float]:
     wanted = 0.1 if name == "pines" else 0.01
     functions = model.logprior, model.loglikelihood, model.sample_one
 
-    def ours(seed: int) -> Any:
-        result = pa.infer(jax.random.key(seed), *functions, tolerance=wanted, throw=False)
+    def estimate(key: jax.Array) -> Any:
+        result = pa.infer(key, *functions, tolerance=wanted)
         return result.log_evidence, result.num_evaluations
 
     # The peer's setting is chosen on seeds of its own, so that its luck there earns nothing.
@@ -57,11 +57,9 @@ def race(name: str, model: Model, num_seeds: int) -> tuple[float, float]:
         trials.append((score(screen, model, wanted, count)[0].charged, setting, program, compiling))
     _, setting, program, their_compiling = min(trials, key=lambda trial: trial[0])
 
-    jax.clear_caches()
-    with warnings.catch_warnings(action="ignore"):  # The least budget leaves only compiling.
-        cold = partial(pa.infer, max_evaluations=1056, throw=False)
-        our_compiling = seconds(cold, jax.random.key(0), *functions)[0]
-    us, them = score([ours, lambda seed: program(jax.random.key(seed))], model, wanted, num_seeds)
+    ours, our_compiling, _ = compile_cold(estimate, jax.random.key(0))
+    sides = [lambda seed, side=side: side(jax.random.key(seed)) for side in (ours, program)]
+    us, them = score(sides, model, wanted, num_seeds)
     print(
         f"| {name} | {num_seeds} | {them.charged / us.charged:,.1f} "
         f"| {us.seconds:.3g} | {us.error:.4f} | {us.evaluations:.2g} | {our_compiling:.0f} "
@@ -81,12 +79,16 @@ def plot(results: dict[str, tuple[float, float]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     axes.hlines(list(results), ours, theirs, color="0.8", zorder=0)
-    axes.scatter(ours, list(results), label="infer, on its defaults")
+    axes.scatter(ours, list(results), label="infer, under jit")
     axes.scatter(theirs, list(results), label="BlackJAX, best of a grid", marker="s")
     for name, (us, them) in results.items():
-        axes.annotate(f"{them / us:,.0f}x", (them, name), (7, -3), textcoords="offset points")
-    axes.set(xscale="log", xlabel="Warm seconds to an error of 0.01 in log Z (pines: 0.1)")
-    axes.set_xlim(right=8 * theirs.max())
+        gain = f"{them / us:,.0f}x" + ", nominal" * (name in _NOMINAL)
+        axes.annotate(gain, (them, name), (7, -3), textcoords="offset points")
+    axes.set(
+        xscale="log",
+        xlabel="Warm seconds to an error of 0.01 in log Z" + " (pines: 0.1)" * ("pines" in results),
+    )
+    axes.set_xlim(right=60 * theirs.max())
     axes.invert_yaxis()
     figure.legend(loc="outside upper center", ncols=2, frameon=False)
     with rc_context({"svg.fonttype": "none"}):
@@ -109,10 +111,11 @@ def main() -> None:
         name: race(name, model, options.pines_seeds if name == "pines" else options.seeds)
         for name, model in selected(suite.TARGETS, options.pattern)
     }
+    real = results.keys() - _NOMINAL
     groups = {
-        "all": results,
+        "all": real,
         "regressions": suite.REGRESSIONS,
-        "others": results.keys() - suite.REGRESSIONS,
+        "others": real - suite.REGRESSIONS.keys(),
     }
     for label, names in groups.items():
         if gains := [results[name][1] / results[name][0] for name in names if name in results]:

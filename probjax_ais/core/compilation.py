@@ -38,6 +38,7 @@ class _Program:
 
     calls: list[tuple[Call, Hashable]]
     sources: list[tuple[int, int]]
+    assumed: dict[tuple[int, int], Any]
     function: Callable[..., Any]
     size: int
     pins_data: bool
@@ -159,7 +160,7 @@ def _prepare(
     signature, numbers = Signature.of(slotted)
     key = options, signature, _context.eval_shape()
     with one_snapshot():
-        stage = functools.partial(_stage, tuple(codes))
+        stage = functools.cache(functools.partial(_stage, tuple(codes)))
         program = next((x for x in _cache.candidates(key) if _serves(x, stage)), None)
         program = program or _record(options, signature, stage)
         _cache.note_use(key, program)
@@ -180,8 +181,10 @@ def _context() -> Static:
 def _stage(codes: tuple[UserCode, ...], call: Call) -> Staged:
     traces = _snapshot.traces
     assert traces is not None
-    nodes = jax.tree.leaves(call.arguments.fill(call.arguments.types), recording.is_slot)
-    key = call, tuple(codes[node.index] for node in nodes if recording.is_slot(node))
+    # The same object may have another slot in another program.
+    arguments = call.arguments.fill([0] * len(call.arguments.types))
+    resolved = Signature.of(recording.without_slots(arguments, codes))[0]
+    key = call._replace(arguments=resolved._replace(types=call.arguments.types))
     if key not in traces:
         traces[key] = call.stage(codes)
     return traces[key]
@@ -189,9 +192,13 @@ def _stage(codes: tuple[UserCode, ...], call: Call) -> Staged:
 
 def _serves(program: _Program, stage: Callable[[Call], Staged]) -> bool:
     try:
-        return all(stage(call).fingerprint == old for call, old in program.calls)
+        if not all(stage(call).fingerprint == old for call, old in program.calls):
+            return False
     except Exception:  # Tracing the whole program raises it again, and explains it.
         return False
+    data = [stage(call).data for call, _ in program.calls]
+    found = ((data[i][j], value) for (i, j), value in program.assumed.items())
+    return all(recording.is_known_scalar(new) and new == old for new, old in found)
 
 
 def _numbers_of(args: tuple[Any, ...], index: int | None) -> tuple[int, ...]:
@@ -225,6 +232,7 @@ def _record(options: _Options, signature: Signature, stage: Callable[[Call], Sta
     return _Program(
         calls,
         [x.params["source"] for x in stand_ins],
+        record.assumed,
         function,
         _OVERHEAD_IN_EQUATIONS + _count_equations(program, set()),
         any(fingerprint[0].pins_data for _, fingerprint in calls),

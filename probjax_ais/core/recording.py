@@ -6,11 +6,13 @@ still serves, it is enough to trace those calls again.
 
 import contextlib
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
 from probjax_ais._jax.staging import Staged, stage
@@ -19,6 +21,10 @@ from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 
 # Where the population lives. JAX makes it part of the key of every jitted function's cache.
 placement_context = jax.make_user_context()
+
+# Formulas are full of these, and XLA can make a model 1.6 times as fast if it sees them. A program
+# serves only while they stay the same.
+_SIMPLIFYING_VALUES = 0, 1, -1, -2, math.inf, -math.inf
 
 # Stands for one array of data until the trace ends, and then becomes an input.
 data_p = Primitive("user_data")
@@ -103,6 +109,7 @@ class Recording:
 
     Attributes:
         precision: That of matrix products, as the user has it.
+        assumed: The data, by call and position, that the program holds as constants.
         jits: The compiled functions that the program calls, which must not outlive it.
     """
 
@@ -110,6 +117,7 @@ class Recording:
     precision: str | None
     trace: Any = None
     calls: dict[Call, tuple[Staged, list[Any]]] = dataclasses.field(default_factory=dict)
+    assumed: dict[tuple[int, int], Any] = dataclasses.field(default_factory=dict)
     jits: dict[Any, Any] = dataclasses.field(default_factory=dict)
 
     @contextlib.contextmanager
@@ -134,9 +142,15 @@ class Recording:
         return staged.evaluate(data, numbers)
 
     def _inputs_for(self, staged: Staged) -> list[Any]:
-        inputs = enumerate(staged.program.invars[: len(staged.data)])
+        def input_for(index: int, value: Any) -> Any:
+            source = len(self.calls), index
+            if is_known_scalar(value) and value in _SIMPLIFYING_VALUES:
+                self.assumed[source] = value
+                return value
+            return data_p.bind(aval=staged.program.invars[index].aval, source=source)
+
         with set_current_trace(self.trace):
-            return [data_p.bind(aval=x.aval, source=(len(self.calls), i)) for i, x in inputs]
+            return [input_for(*pair) for pair in enumerate(staged.data)]
 
 
 def current() -> Recording | None:
@@ -179,6 +193,11 @@ def with_slots(tree: PyTree) -> tuple[PyTree, list[UserCode]]:
 def without_slots(tree: PyTree, codes: Sequence[UserCode]) -> PyTree:
     """Undo `with_slots`."""
     return jax.tree.map(lambda x: codes[x.index] if is_slot(x) else x, tree, is_leaf=is_slot)
+
+
+def is_known_scalar(value: Any) -> bool:
+    """Whether `value` is one number on the host."""
+    return not isinstance(value, jax.Array) and np.ndim(value) == 0
 
 
 def is_slot(node: Any) -> bool:

@@ -58,12 +58,18 @@ def test_changed_data_are_never_stale_and_compile_nothing(monkeypatch):
         Partial(lambda data, x: jnp.sum(data + 0 * x), narrow),
         lambda x: jax.lax.scan(lambda total, y: (total + y, None), 0 * x, wide)[0],
     ]
-    for level in (1.0, 2.0, 0.0):
+    for level in (3.0, 2.0, 0.0):
         monkeypatch.setitem(globals(), "LEVEL", level)
         settings["level"] = model.level = wide[:] = narrow[:] = level
         with compilations() as compiled:
             assert [evidence(model) for model in models] == pytest.approx([level] * len(models))
-        assert level == 1 or not compiled
+        assert level == 3 or not compiled
+
+
+def test_a_number_that_was_compiled_in_because_it_was_simple_is_not_stale():
+    for level in (1.0, 0.0, -2.0, 2.5, 1.0):
+        value, gradient = value_and_gradient(pack(lambda x, c=level: c * jnp.sinh(x)), 0.0)
+        assert (value, gradient) == (0, level)
 
 
 def test_a_kernel_that_was_built_earlier_sees_the_change():
@@ -89,13 +95,13 @@ def test_moves_kernels_adaptors_observers_and_schemes_see_the_change():
     pick = lambda key, log_weights, count: jnp.full(count, data[0].astype(int))
     kernel = pa.smc(normal_prior, lambda x: 0.0, move=move, num_mcmc_steps=1, resampling=pick)
     collect = {"data": lambda state, info: data[0]}
-    for value in (1.0, 2.0):
+    for value in (3.0, 2.0):
         data[:] = value
         with compilations() as compiled:
             result = pa.run(KEY, Drift(), 0.0, 0.0, 1, adaptor=Tuner(), collect=collect)
             moved = sample(kernel, lambda _: np.arange(4, dtype="f4"), [1.0]).state.particles
         assert result.state == result.params == result.trace["data"] == value
-        assert np.all(moved == 2 * value) and (value == 1 or not compiled)
+        assert np.all(moved == 2 * value) and (value == 3 or not compiled)
 
 
 @pytest.mark.parametrize("dtype", ["f4", "f8"])
