@@ -30,6 +30,7 @@ from probjax_ais.core.recording import Call, Recording, Signature
 
 # Programs are kept while they have this many equations in all. Each takes about 10 kB, compiled.
 _MAX_EQUATIONS, _OVERHEAD_IN_EQUATIONS = 50_000, 200
+_LIGHT_OPTIMIZATION = {"xla_backend_optimization_level": 1}
 
 
 @dataclasses.dataclass(eq=False)
@@ -130,14 +131,19 @@ def compiled[Function: Callable[..., Any]](
     return cast(Function, call)
 
 
-def call_often(function: Callable[..., Any], first: PyTree, *arrays: PyTree) -> Any:
-    """Call `compiled(function)` from the host, sooner if `first` has been seen in this snapshot."""
+def call_often(
+    function: Callable[..., Any], first: PyTree, *arrays: PyTree, optimize: bool = True
+) -> Any:
+    """Call `compiled(function)` from the host, sooner if `first` has been seen in this snapshot.
+
+    Without `optimize`, LLVM skips its slowest passes.
+    """
     leaves, structure = jax.tree.flatten(arrays)
     key = function, Identity(first), structure, *((x.shape, x.dtype) for x in leaves)
     assert _snapshot.traces is not None
     if key not in _snapshot.traces:
         with on_host(False):
-            run, inputs, _ = _prepare(_Options(function), (first, *arrays))
+            run, inputs, _ = _prepare(_Options(function, optimize=optimize), (first, *arrays))
         inputs, start = jax.device_put(inputs), len(Signature.of(recording.with_slots(first)[0])[1])
         _snapshot.traces[key] = run, inputs[:start], inputs[start + len(leaves) :]
     run, before, after = _snapshot.traces[key]
@@ -149,6 +155,7 @@ class _Options(NamedTuple):
     static_argnums: tuple[int, ...] = ()
     donate_argnums: int | None = None
     keep_unused: bool = False
+    optimize: bool = True
 
 
 def _prepare(
@@ -228,7 +235,12 @@ def _record(options: _Options, signature: Signature, stage: Callable[[Call], Sta
     function = _evaluator(options.function.__name__, program, outputs)
     if outputs.num_leaves:
         donated = _numbers_of(signature.fill([0] * len(signature.types)), options.donate_argnums)
-        function = jax.jit(function, donate_argnums=donated, keep_unused=options.keep_unused)
+        function = jax.jit(
+            function,
+            donate_argnums=donated,
+            keep_unused=options.keep_unused,
+            compiler_options=None if options.optimize else _LIGHT_OPTIMIZATION,
+        )
     return _Program(
         calls,
         [x.params["source"] for x in stand_ins],

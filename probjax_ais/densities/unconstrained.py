@@ -79,7 +79,10 @@ class Law:
     def sample(self, noise: Noise) -> PyTree:
         """Return an independent draw for each column of `noise`, in the user's coordinates."""
         words = noise.bits(2)
-        return call_often(_sample, self, words) if is_host() else _sample(self, words)
+        if not is_host():
+            return _sample(self, words)
+        # JAX's generators take up to ten times as long to compile in full, and run no faster.
+        return call_often(_sample, self, words, optimize=False)
 
     def draw(self, noise: Noise) -> PyTree:
         """Likewise, unconstrained: NaN where they lie outside a declared support."""

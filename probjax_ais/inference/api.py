@@ -1,5 +1,6 @@
 """`infer`: checks its arguments, calls the compiled procedure, and reports."""
 
+import os
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -31,7 +32,6 @@ from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.request import Request, examine
 from probjax_ais.inference.result import Inference, raise_failure
-from probjax_ais.io.store import Directory
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population.noise import words_of
@@ -61,7 +61,7 @@ def infer(
     on_nan: Literal["raise", "reject"] = "raise",
     mesh: Mesh | None = None,
     progress: bool | None = None,
-    checkpoint: Directory | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     checkpoint_seconds: float = 30.0,
     throw: bool = True,
 ) -> Inference:
