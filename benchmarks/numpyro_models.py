@@ -101,7 +101,7 @@ def report(name: str, case: Case, num_seeds: int) -> None:
     num_rows = len(arviz.summary(pa.interop.to_arviz(first, model)))
     print(
         f"| {name} | {num_seeds - len(sound)} | {np.mean(abs(errors) < 1.96 * stderrs):.0%} | "
-        f"{np.sqrt(np.mean(errors**2)):.3f} | {errors.mean():+.3f} | {cold:.0f} | "
+        f"{np.sqrt(np.mean(errors**2)):.3f} | {errors.mean():+.3f} | {cold:.1f} | "
         f"{np.median(times):.2g} | {num_rows} |"
     )
 

@@ -75,7 +75,8 @@ def program(model: Model, setting: Setting) -> Callable[[jax.Array], tuple[jax.A
             return module.build_kernel()(key, state, logdensity, *settings)
 
         resample = blackjax.smc.resampling.systematic
-        parts = *model[:2], move, module.init, {}, resample, setting.target_ess
+        densities = model.logprior, lambda x: model.loglikelihood(x).sum()
+        parts = *densities, move, module.init, {}, resample, setting.target_ess
         return blackjax.adaptive_tempered_smc(*parts, **options)
 
     def estimate(key: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -23,6 +23,7 @@ class Support:
 
     def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Map real numbers into the support; also return each one's log derivative."""
+        free = xp.asarray(free)
         low, high = self._ends(free.dtype)
         if self.kind == "periodic":
             return low + (free - low) % (high - low), xp.zeros_like(free)
@@ -31,11 +32,13 @@ class Support:
 
     def contains(self, value: jax.Array) -> jax.Array:
         """Which values lie within the bounds, or on one."""
+        value = xp.asarray(value)
         low, high = (xp.asarray(end, value.dtype) for end in (self.low, self.high))
         return (low <= value) & (value <= high)
 
     def unconstrain(self, value: jax.Array) -> jax.Array:
         """Invert `constrain`. A value on an edge goes just inside, and one outside to NaN."""
+        value = xp.asarray(value)
         inside = self.contains(value)
         if self.kind != "periodic":
             value = _stretch(

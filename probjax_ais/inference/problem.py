@@ -92,6 +92,11 @@ class Problem:
             return self
         return dataclasses.replace(self, move=self.move.using_gradient(is_usable))
 
+    @property
+    def lacks_gradient(self) -> jax.Array:
+        """Whether the default move has to do without the gradient."""
+        return ~self.move.uses_gradient if isinstance(self.move, AdaptiveHmc) else xp.array(False)
+
     def path(self, source: Source) -> Any:
         """Return the path from `source` to the posterior."""
         if not self.allows_references:

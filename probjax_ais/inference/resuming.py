@@ -4,6 +4,7 @@ No other file knows both. When the state changes, rewrite `_points_and_learned` 
 `_state_from`, and raise `_LAYOUT`.
 """
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -24,11 +25,13 @@ from probjax_ais.inference.policy import Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.result import Inference
 from probjax_ais.inference.stages import masses
+from probjax_ais.inference.tuned_smc import has_usable_gradient
 from probjax_ais.io import codec, leaves
 from probjax_ais.io.checkpoints import Call, Checkpoints, Probe
 from probjax_ais.io.store import Directory
 from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_untuned_moves
 from probjax_ais.population.particles import probe_densities, take
+from probjax_ais.tempering.samplers import ais
 
 # Stamps the exact state. Raise it whenever a leaf of `State` changes its place or its meaning.
 _LAYOUT = 2
@@ -100,8 +103,18 @@ def _read(
     elif trees.get("unconstrained_result"):
         draws, offender = blank.runs.draws[0], blank.runs.health.offender
         free = decode("unconstrained_result", particles=draws, offender=offender)
-        result = execute(driver.in_users_terms, config, free)
+        result = placement.compile_at(config.place, _completed, config, free)
     return {"result": result, "learned": decode("learned"), "exact": decode("exact")}
+
+
+def _completed(config: Config, free: Inference) -> Inference:
+    """Add to a result from a checkpoint of format 1 what only the model can say."""
+    assert free.plan is not None
+    problem, source = config.problem, config.problem.prior_source()
+    draws = problem.sampler(ais, source).refresh(problem.draw(config.key, source))
+    lacks_gradient = problem.using_gradient(has_usable_gradient(draws)).lacks_gradient
+    plan = dataclasses.replace(free.plan, lacks_gradient=lacks_gradient)
+    return driver.in_users_terms(config, dataclasses.replace(free, plan=plan))
 
 
 def _can_improve(config: Config, result: Inference) -> jax.Array:

@@ -16,7 +16,6 @@ from probjax_ais.inference.result import Inference, Traits
 from probjax_ais.inference.stages.masses import Mass, goal_given
 from probjax_ais.inference.stages.setup import Sample
 from probjax_ais.inference.state import Estimation
-from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
 
 _MAX_PRIOR_DRAWS = 256
 
@@ -44,8 +43,7 @@ def sum_up(
     log_evidence = last.log_evidence(goal_given(goal, prior, own))
     stderr = xp.sqrt(variance + (xp.finfo(log_evidence.dtype).eps * log_evidence) ** 2)
 
-    move = problem.using_gradient(last.findings.has_gradient).move
-    lacks_gradient = ~move.uses_gradient if isinstance(move, AdaptiveHmc) else xp.array(False)
+    lacks_gradient = problem.using_gradient(last.findings.has_gradient).lacks_gradient
     rounds = Round(last.route, last.num_batches), prior and prior.round, own and own.round
     particles, loglikelihoods = runs.draws
     unknown: Any = None
