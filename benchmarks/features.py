@@ -93,10 +93,10 @@ class Bench:
         self._annealer = pa.ais(logprior, self._likelihood, move=pa.mala())
         self._params = pa.MoveParams(jnp.array(num_rows**-0.5, float), jnp.ones(size))
 
-    def _bare(self, call: Any, count: Any, with_gradient: bool = True, lanes: int = 512) -> Job:
+    def _bare(self, call: Any, count: Any, with_gradient: bool = True, width: int = 512) -> Job:
         def floor(output: Any) -> Callable[[], Any]:
-            rounds = round(float(count(output) if callable(count) else count) / lanes)
-            return partial(evaluate, self._data, self._draws[:lanes], rounds, with_gradient)
+            rounds = round(float(count(output) if callable(count) else count) / width)
+            return partial(evaluate, self._data, self._draws[:width], rounds, with_gradient)
 
         return Job(call, "bare gradients" if with_gradient else "bare values", floor)
 
@@ -179,7 +179,7 @@ class Bench:
 
     def optimize_schedule(self) -> Job:
         call = partial(pa.optimize_schedule, KEY, self._annealer, self._draw, self._params, 100)
-        return self._bare(call, 256 * 100, lanes=256)
+        return self._bare(call, 256 * 100, width=256)
 
     def bidirectional_bounds(self) -> Job:
         ends = self._draws, self._ran.state.particles
@@ -203,7 +203,7 @@ class Bench:
     def tune_annealing(self) -> Job:
         start, target = pa.Annealing.start(self._draws[0], num_steps=8), Partial(joint, self._data)
         call = partial(pa.tune_annealing, KEY, target, start, num_iterations=100)
-        return self._bare(call, 100 * 32 * 9, lanes=32)
+        return self._bare(call, 100 * 32 * 9, width=32)
 
     def certified_rerank(self) -> Job:
         def base(key: jax.Array, sign: jax.Array) -> jax.Array:

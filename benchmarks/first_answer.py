@@ -22,8 +22,48 @@ _README = Path(__file__).parents[1] / "README.md"
 # What the README's example cannot do without: one compiled gradient, and draws of the prior.
 _FLOOR = """
 draws = jax.jit(jax.vmap(sample_prior))(jax.random.split(jax.random.key(0), 512))
-density = lambda p: logprior(p) + loglikelihood(x, y, p).sum()
+density = lambda p: logprior(p) + loglikelihood(p).sum()
 jax.block_until_ready(jax.jit(jax.vmap(jax.value_and_grad(density)))(draws))
+"""
+_FIT = "fit = pa.infer(key, logprior, loglikelihood, sample_prior)"
+_READ = "read = lambda y, p: norm.logpdf(y, p['slope'] * x, p['noise'])"
+# Other calls on the README's model: what comes before the clock starts, and what it times.
+_CALLS = {
+    "`infer`": ("", _FIT),
+    "`infer` on an edited model": (
+        _FIT,
+        _FIT.replace("loglikelihood", "lambda p: loglikelihood(p) / 2"),
+    ),
+    "`infer` on new data": (_FIT + "; y = y + 0.1", _FIT),
+    "`update`, after `infer`": (
+        f"{_FIT}; {_READ}",
+        "pa.update(key, fit, logprior, loglikelihood, lambda p: read(y + 0.05, p))",
+    ),
+    "`infer` with `reference=`": (
+        "",
+        _FIT[:-1] + ", reference=pa.Reference(logprior, sample_prior))",
+    ),
+    "`from_numpyro` and `infer`": (
+        "{numpyro}",
+        "pa.infer(key, *pa.interop.from_numpyro(line, x, y))",
+    ),
+    "`map_problems`, 8 data sets": (
+        _READ,
+        "pa.map_problems(key, logprior, read, sample_prior, jnp.stack([y] * 8))",
+    ),
+    "`infer` under `jit`": (
+        "",
+        "jax.jit(lambda key: pa.infer(key, logprior, loglikelihood, sample_prior))(key)",
+    ),
+}
+_CLOCK = """
+import time
+key = jax.random.key(0)
+{}
+start = time.perf_counter()
+{}
+jax.block_until_ready(jax.live_arrays())
+print(time.perf_counter() - start)
 """
 
 
@@ -93,12 +133,19 @@ def race(name: str, repeats: int) -> float:
 
 
 def time_readme(repeats: int) -> None:
-    """Time whole processes: the README's example, and the least that its model needs."""
-    example = re.findall(r"```python\n(.*?)```", _README.read_text("utf-8"), re.DOTALL)[0]
-    floor = example.replace("import probjax_ais as pa", "").split("model =")[0] + _FLOOR
+    """Time the README's example beside the least that its model needs, then other calls on it."""
+    example, numpyro = re.findall(r"```python\n(.*?)```", _README.read_text("utf-8"), re.DOTALL)
+    model = example.split("support =")[0]
+    floor = model.replace("import probjax_ais as pa", "") + _FLOOR
     times = [[in_new_process("-c", code)[0] for code in (example, floor)] for _ in range(repeats)]
     ours, least = np.median(times, axis=0)
     print(f"\nThe README's example: {ours:.2f} s, which is {ours / least:.2f} times {least:.2f} s.")
+    print("\n| First call | Seconds |\n|---|--:|")
+    line = numpyro.replace("import arviz", "").split("model =")[0]
+    for name, (before, call) in _CALLS.items():
+        code = model + _CLOCK.format(before.format(numpyro=line), call)
+        elapsed = np.median([float(in_new_process("-c", code)[1]) for _ in range(repeats)])
+        print(f"| {name} | {elapsed:.2f} |", flush=True)
 
 
 def main() -> None:
@@ -121,7 +168,7 @@ def main() -> None:
     for label, is_tuned in (("the suite", True), ("the others", False)):
         if group := [x for name, x in ratios.items() if (name in suite.TARGETS) == is_tuned]:
             print(f"Geometric mean ratio, {label}: {geometric_mean(group):.2f}")
-    time_readme(options.repeats + 2)
+    time_readme(options.repeats)
 
 
 if __name__ == "__main__":

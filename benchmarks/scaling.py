@@ -1,4 +1,4 @@
-"""How time and memory grow with the cap, lanes, steps, particles, leaves and data."""
+"""How time and memory grow with the cap, replicates, steps, particles, leaves and data."""
 
 import argparse
 import re
@@ -32,7 +32,7 @@ def solve(kernel: Any, draw: Job, num_steps: int, start: Any = 0.0, **options: A
     return job
 
 
-def lanes(job: Job, count: int = 32) -> Job:
+def replicated(job: Job, count: int = 32) -> Job:
     """Return `count` copies of a job, under `vmap`."""
     return lambda key: jax.vmap(job)(jax.random.split(key, count))
 
@@ -77,10 +77,10 @@ def large_data(size: int, by_observation: bool) -> Job:
 JOBS = {
     "cap 10": adaptive,
     "cap 100,000": partial(adaptive, cap=100_000),
-    "cap 10, 32 lanes": lambda: lanes(adaptive()),
-    "cap 100,000, 32 lanes": lambda: lanes(adaptive(cap=100_000)),
-    "1,000 AIS steps, 32 lanes": lambda: lanes(annealed(1000)),
-    "10,000 AIS steps, 32 lanes": lambda: lanes(annealed(10_000)),
+    "cap 10, 32 replicates": lambda: replicated(adaptive()),
+    "cap 100,000, 32 replicates": lambda: replicated(adaptive(cap=100_000)),
+    "1,000 AIS steps, 32 replicates": lambda: replicated(annealed(1000)),
+    "10,000 AIS steps, 32 replicates": lambda: replicated(annealed(10_000)),
     "1e5 particles": partial(adaptive, 100_000),
     "1e6 particles": partial(adaptive, 1_000_000),
     "1e7 particles": partial(adaptive, 10_000_000),

@@ -1,4 +1,4 @@
-"""Fitting a mixture to an unnormalised density, by rounds of refitting and scouting."""
+"""Fitting a mixture to an unnormalised density, by rounds of refitting and searching for modes."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
 
 _MIN_DRAWS, _MAX_DRAWS, _DRAWS_PER_COORDINATE = 128, 1024, 16
-_SCOUTED_ROUNDS, _COMPONENTS_PER_PARTY = 0.6, 8
+_SHARE_OF_SEARCH_ROUNDS, _COMPONENTS_PER_SEARCH = 0.6, 8
 # Components learn alone at first, since small tiles would hide the target's correlations.
 _LONE_ROUNDS = 0.35
 _MARGIN, _WIDE_SHARE, _WIDE_FACTOR = 0.3, 0.03, 1.5
@@ -32,7 +32,7 @@ def warm_up(
     """Fit to a density of (d, n) points. The search starts from `location` and `scale`, (d, 1)."""
     size, dtype = len(location), location.dtype
     num_draws = min(max(_DRAWS_PER_COORDINATE * size, _MIN_DRAWS), _MAX_DRAWS)
-    num_parties = math.ceil(num_components / _COMPONENTS_PER_PARTY)
+    num_searches = math.ceil(num_components / _COMPONENTS_PER_SEARCH)
 
     def valid_target(points: jax.Array) -> jax.Array:
         values = log_target(points)
@@ -59,11 +59,11 @@ def warm_up(
 
     def explore(key: jax.Array, fit: Warmup, spareness: jax.Array) -> GaussianMixture:
         # Half search where the user pointed, and half around what has been found.
-        noise = Noise.of(key, 2 * num_parties * num_draws)
+        noise = Noise.of(key, 2 * num_searches * num_draws)
         pointed = fit.frame.to_inner(scatter(noise, location, scale)[0])
         nearby, _ = scatter(noise.skip(size + 1), *fit.mixture.moments())
-        parties = jnp.concatenate([x.reshape(size, num_parties, -1) for x in (pointed, nearby)], 2)
-        return relocate(fit, valid_target, parties, spareness)
+        starts = jnp.concatenate([x.reshape(size, num_searches, -1) for x in (pointed, nearby)], 2)
+        return relocate(fit, valid_target, starts, spareness)
 
     def one_round(index: jax.Array, old: Warmup) -> Warmup:
         keys = jax.random.split(jax.random.fold_in(key, index + 1), 3)
@@ -72,7 +72,7 @@ def warm_up(
         # A component that saw none of the support starts again, on some other scale.
         fresh = restart(keys[1], fit, index % 2 == 0)
         fit = fit._replace(mixture=select(is_lost, fresh, fit.mixture))
-        is_early = index < _SCOUTED_ROUNDS * num_rounds
+        is_early = index < _SHARE_OF_SEARCH_ROUNDS * num_rounds
         mixture = jax.lax.cond(
             is_early, lambda: explore(keys[2], fit, spareness), lambda: fit.mixture
         )

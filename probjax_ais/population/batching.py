@@ -11,7 +11,7 @@ from probjax_ais.core.pytrees import PyTree
 # Of the largest array that one batch makes. A gradient keeps a few such alive.
 _MAX_ENTRIES = 2**23
 # A CPU differentiates arrays of this size up to twice as fast as those that outgrow its cache.
-_CACHED_ENTRIES, _MIN_LANES = 2**20, 32
+_CACHED_ENTRIES, _MIN_BATCH_SIZE = 2**20, 32
 # Batches copy each particle, which pays only if the model makes many times more entries of it.
 _MIN_EXPANSION = 16
 
@@ -34,7 +34,7 @@ def safe_batch_size(entries: int, num_particles: int) -> int | None:
 def cached_batch_size(program: Jaxpr, num_particles: int, num_coordinates: int) -> int | None:
     """Return a batch size that would speed up a gradient's `program`, which maps all particles."""
     entries = _largest(program, num_particles) // num_particles
-    size = max(2 ** int(math.log2(max(_CACHED_ENTRIES // max(entries, 1), 1))), _MIN_LANES)
+    size = max(2 ** int(math.log2(max(_CACHED_ENTRIES // max(entries, 1), 1))), _MIN_BATCH_SIZE)
     pays = num_particles >= 4 * size and entries >= _MIN_EXPANSION * num_coordinates
     return size if pays and not _has_loop(program) else None
 
