@@ -27,8 +27,8 @@ PROBLEMS = [
 ]
 WITH_DENSE = ("gaussian-32", "logistic-9")
 HEADER = """\
-| Case | Ours, ms | Peer, ms | Speed-up (quartiles) | Without jit | Over bare cost | Compile, s: ours, peer \
-| Memory, MB: ours, peer | log Z: ours, peer |
+| Case | Ours, ms | Peer, ms | Speed-up (quartiles) | Without jit | Over bare cost \
+| Compile, s: ours, peer | Memory, MB: ours, peer | log Z: ours, peer |
 |---|--:|--:|--:|--:|--:|--:|--:|--:|"""
 
 
@@ -98,7 +98,8 @@ def measure(name: str, group: str, work: Work, budget: float) -> Row:
 def summarise(rows: list[Row]) -> None:
     """Print the geometric mean and the worst of each ratio."""
     print(
-        "\n| Peer over ours: geometric mean (worst) | Cases | Time | Without jit | Compile | Memory |"
+        "\n| Peer over ours: geometric mean (worst) "
+        "| Cases | Time | Without jit | Compile | Memory |"
     )
     print("|---|--:|--:|--:|--:|--:|")
     for prefix in ("SMC", "SMC, cheap", "SMC, costly", "Dense metric", "AIS"):

@@ -38,6 +38,12 @@ def exponentials(*shape):
     return lambda key: jax.random.exponential(key, shape)
 
 
+def mesh_of(shape, *kinds):
+    """Simulated CPU devices, so that the test also runs beside a single GPU."""
+    devices = jax.devices("cpu")[: np.prod(shape)]
+    return jax.make_mesh(shape, tuple("ab"[: len(shape)]), kinds or None, devices=devices)
+
+
 def linear(num_steps):
     return np.linspace(0, 1, num_steps + 1)[1:]
 

@@ -11,6 +11,7 @@ from jax.experimental.multihost_utils import process_allgather
 
 def main(port, folder, rank):
     address = f"127.0.0.1:{port}"
+    jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_disable_most_optimizations", True)
     jax.distributed.initialize(
         address,

@@ -7,7 +7,7 @@ import jax
 from jax.typing import ArrayLike
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import xp
+from probjax_ais._jax.arrays import is_host, xp
 from probjax_ais.core import placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.batch import Columns
@@ -25,6 +25,10 @@ from probjax_ais.tempering.state import SamplerState, initial_state
 
 # With more entries than this in a population, XLA soon makes up for the time that it compiles.
 _MAX_HOST_ENTRIES = 2**18
+# NumPy's time for each evaluation of a batch is that of this many entries, plus the batch's own.
+_OVERHEAD_IN_ENTRIES = 50_000
+# With more entries than this in all rounds, NumPy takes longer than XLA does to compile a stage.
+_MAX_HOST_WORK = 1.2e8
 
 
 def suits_host(num_coordinates: int, num_particles: int) -> bool:
@@ -67,6 +71,11 @@ class Problem:
         """Whether the samplers should run in NumPy, with only the model compiled."""
         is_small = suits_host(self.layout.size, self.num_particles)
         return is_small and isinstance(self.move, AdaptiveHmc)
+
+    def is_light(self, num_evaluations: Any) -> bool:
+        """Whether NumPy is at work, and makes this many evaluations sooner than XLA compiles."""
+        entries = _OVERHEAD_IN_ENTRIES / self.num_particles + self.layout.size
+        return is_host() and self.suits_host and num_evaluations * entries < _MAX_HOST_WORK
 
     @property
     def pool_size(self) -> int:

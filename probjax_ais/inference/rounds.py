@@ -32,7 +32,6 @@ def solve(
 ) -> Estimation:
     """Play rounds until they `has_stopped`, or have made about `allowance` more evaluations."""
     limit = first.num_evaluations(problem) + allowance
-    run_pilot = pilot.run_pilot if problem.suits_host else _compiled_pilot
     fit_reference = fit.learn_reference if problem.layout.size <= _MAX_HOST_FIT else _compiled_fit
 
     def is_open(state: Estimation) -> jax.Array:
@@ -46,6 +45,7 @@ def solve(
         state = state._replace(stage=xp.where(is_open(state), state.stage, xp.int32(Stage.DONE)))
 
         # 1. Pilot SMC learns a schedule and a pool of points.
+        run_pilot = pilot.run_pilot if problem.is_light(state.spent) else _compiled_pilot
         state = _when(pilot.is_due_in(state), partial(run_pilot, pilot_key, problem, goal), state)
         # 2. A reference is fitted to the pool.
         if problem.allows_references:

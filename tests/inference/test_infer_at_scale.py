@@ -18,7 +18,7 @@ from scipy import special
 import probjax_ais as pa
 from probjax_ais.core import pacing
 from probjax_ais.inference import resuming
-from tests.helpers import KEY, assert_identical, exponential_prior, interrupted
+from tests.helpers import KEY, assert_identical, exponential_prior, interrupted, mesh_of
 
 pytestmark = pytest.mark.extended
 STORED = Path(__file__).parents[1] / "stored" / "format_1"
@@ -185,7 +185,7 @@ def test_map_problems_on_a_mesh_with_a_failure_and_an_interruption(tmp_path, cap
     readings = np.linspace(-2, 2, 11).astype("f4")
     readings[4] = np.nan
     model = norm.logpdf, Partial(reading, 1.0), jax.random.normal
-    options = {"move": pa.custom_move(redraw), "num_draws": 50, "mesh": jax.make_mesh((2,), ("a",))}
+    options = {"move": pa.custom_move(redraw), "num_draws": 50, "mesh": mesh_of((2,))}
     solve = partial(pa.map_problems, KEY, *model, chunk_size=2, checkpoint=tmp_path, **options)
     with pytest.raises(ValueError, match="tolerance"):
         solve(readings, tolerance=0)
@@ -203,7 +203,7 @@ def test_map_problems_on_a_mesh_with_a_failure_and_an_interruption(tmp_path, cap
 def test_infer_on_a_mesh(tmp_path, monkeypatch):
     model, mesh = (
         (norm.logpdf, Partial(reading, 0.01, 2.0), jax.random.normal),
-        jax.make_mesh((2,), ("a",)),
+        mesh_of((2,)),
     )
     solve = partial(pa.infer, KEY, *model, move=pa.custom_move(redraw), mesh=mesh)
     interrupted(solve, 2, checkpoint=tmp_path)

@@ -23,7 +23,7 @@ from probjax_ais.core import loop
 from probjax_ais.io import identity
 from probjax_ais.io.lock import LOCK_FILE
 from probjax_ais.io.store import Store
-from tests.helpers import G_LOG_Z, KEY, assert_identical, interrupted, normal_prior
+from tests.helpers import G_LOG_Z, KEY, assert_identical, interrupted, mesh_of, normal_prior
 from tests.stored import calls
 
 # Orbax abandons its other reads and writes when one fails.
@@ -174,7 +174,7 @@ class TestOneProgram:
 
 
 def test_a_checkpoint_resumes_on_other_devices(stored):
-    result = run(checkpoint=stored, mesh=jax.make_mesh((4,), ("particles",)))
+    result = run(checkpoint=stored, mesh=mesh_of((4,)))
     assert abs(result.log_evidence - G_LOG_Z) < 0.15
     assert len(result.state.log_weights.sharding.device_set) == 4
 
@@ -183,7 +183,7 @@ def test_a_users_move_is_the_same_on_other_devices(tmp_path):
     settings = {"move": pa.blocks({"x": calls.WALK})}
     job = partial(run, settings=settings, checkpoint=tmp_path, throw=False)
     job(cap=2)
-    assert job(cap=4, mesh=jax.make_mesh((4,), ("particles",))).num_steps_taken == 4
+    assert job(cap=4, mesh=mesh_of((4,))).num_steps_taken == 4
 
 
 def test_one_bar_under_vmap_and_jit(capsys):

@@ -19,19 +19,22 @@ from benchmarks import mixture_prior
 from probjax_ais.core import placement
 from probjax_ais.population import cross_fitting
 from probjax_ais.population.particles import take
-from tests.helpers import G_LOG_Z, KEY, Spy, exact_g_draw, linear, normal_prior, observe_two
+from tests.helpers import (
+    G_LOG_Z,
+    KEY,
+    Spy,
+    exact_g_draw,
+    linear,
+    mesh_of,
+    normal_prior,
+    observe_two,
+)
 
 pytestmark = pytest.mark.extended
 SIZE, VP = 4096, pa.VPNoiseSchedule()
 PARTICLES = np.random.default_rng(0).normal(size=(SIZE, 2)).astype("f4")
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 smc = partial(pa.smc, normal_prior, observe_two)
-
-
-def mesh_of(shape, *kinds):
-    return jax.make_mesh(
-        shape, tuple("ab"[: len(shape)]), kinds, devices=jax.devices()[: np.prod(shape)]
-    )
 
 
 def assert_nearly_all_close(found, expected):

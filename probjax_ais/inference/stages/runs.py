@@ -4,7 +4,7 @@ import jax
 from jax.typing import ArrayLike
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import as_float, is_host, xp
+from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais._jax.control import keeping_dtypes, select, when
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.pytrees import PyTree
@@ -25,10 +25,6 @@ from probjax_ais.tempering.state import SamplerState
 
 # A reference's far tails may overflow a sound likelihood. More NaN than this is the model's.
 _MAX_NAN_SHARE_OF_REFERENCE = 0.02
-# NumPy's time for each evaluation of a batch is that of this many entries, plus the batch's own.
-_OVERHEAD_IN_ENTRIES = 50_000
-# With more entries than this in all rounds, NumPy takes longer than XLA does to compile the runs.
-_MAX_HOST_ENTRIES = 1.2e8
 
 
 def send(
@@ -43,9 +39,7 @@ def send(
     affordable = xp.maximum((limit - state.spent) // cost, as_float(runs.weights.num_batches)) + 1
     for_now = xp.fmin(count, affordable).astype(xp.int32)
 
-    entries = _OVERHEAD_IN_ENTRIES / problem.num_particles + problem.layout.size
-    work = (state.spent + count * cost) * entries
-    is_light = is_host() and problem.suits_host and work < _MAX_HOST_ENTRIES
+    is_light = problem.is_light(state.spent + count * cost)
     problem = problem.using_gradient(state.findings.has_gradient)
     runs = (_add_batches if is_light else _add_compiled)(key, problem, route, for_now, runs)
 
