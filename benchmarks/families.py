@@ -1,4 +1,4 @@
-"""Families of models with exact answers, each drawn by a NumPy generator. None declares a support."""
+"""Families of models with exact answers, drawn by a NumPy generator. None declares a support."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

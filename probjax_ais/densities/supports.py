@@ -15,11 +15,14 @@ from probjax_ais.core.pytrees import pytree_dataclass, static
 
 @pytree_dataclass
 class Support:
-    """Where an array of parameters lives. The bounds broadcast to its shape."""
+    """Where an array of parameters lives. The bounds broadcast to its shape.
+
+    One of the kind "found" is an interval that `infer` has found for itself.
+    """
 
     low: ArrayLike
     high: ArrayLike
-    kind: Literal["interval", "log", "periodic"] = static()
+    kind: Literal["interval", "found", "log", "periodic"] = static()
 
     def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Map real numbers into the support; also return each one's log derivative."""
@@ -106,7 +109,13 @@ def _squeeze(free: jax.Array, low: jax.Array, high: jax.Array) -> tuple[jax.Arra
     exponential = xp.exp(xp.where(has_one, free, near))
     gap = xp.where(has_both, width * exponential / (1 + exponential), exponential)
     from_low = xp.where(has_both, free < 0, has_low)
-    value = xp.where(has_low | has_high, xp.where(from_low, low + gap, high - gap), free)
+    # A density may have a pole on the bound itself.
+    end = xp.where(has_low | has_high, xp.where(from_low, low, high), 0)
+    gap = xp.maximum(gap, _smallest_gap(end))
+    value = xp.where(has_low | has_high, xp.where(from_low, end + gap, end - gap), free)
+    # Near the middle, which may be 0, the gap is too coarse.
+    middle, half = xp.where(has_both, (low + high) / 2, 0), width / 2
+    value = xp.where(has_both & (near > -1), middle + half * xp.tanh(free / 2), value)
     between = xp.log(width) + near - 2 * xp.log1p(xp.where(has_both, exponential, 0))
     return value, xp.where(has_both, between, xp.where(has_one, free, 0))
 
@@ -125,4 +134,4 @@ def _stretch(value: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
 
 def _smallest_gap(end: jax.Array) -> jax.Array:
     limits = xp.finfo(end.dtype)
-    return xp.maximum(limits.eps * xp.abs(end), limits.tiny / limits.eps)
+    return xp.maximum(2 * limits.eps * xp.abs(end), limits.tiny / limits.eps)

@@ -12,9 +12,10 @@ from probjax_ais._jax.arrays import (
     xp,
 )
 from probjax_ais.core.compilation import call_often
-from probjax_ais.core.packing import Code
+from probjax_ais.core.packing import Code, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.density import scalar
+from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.densities.supports import Support
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise, as_keys
@@ -113,6 +114,10 @@ class Law:
         if self.skeleton is None:
             return jax.tree.unflatten(structure, leaves), sum(log_slopes)
         return self.skeleton.restore(leaves, *count), sum(log_slopes)
+
+    def path_with(self, loglikelihood: Code) -> PosteriorPath:
+        """Return the path to the posterior, given a log-likelihood in the user's coordinates."""
+        return PosteriorPath(pack(self), pack(Likelihood(loglikelihood, self)))
 
     def circles(self, layout: Layout) -> tuple[jax.Array, jax.Array] | None:
         """Return each coordinate's middle and period (inf for none), if any has a period."""

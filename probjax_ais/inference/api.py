@@ -1,14 +1,16 @@
 """`infer`: checks its arguments, calls the compiled procedure, and reports."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from jax.tree_util import Partial
 
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style, is_watched
@@ -21,12 +23,13 @@ from probjax_ais.core.checks import (
     is_tracing,
 )
 from probjax_ais.core.compilation import one_snapshot
-from probjax_ais.core.packing import Packed, pack_function
+from probjax_ais.core.packing import Packed, pack, pack_function
+from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.status import has_failed
 from probjax_ais.densities.density import LogDensity
 from probjax_ais.densities.unconstrained import Reference
-from probjax_ais.inference import driver
+from probjax_ais.inference import driver, widening
 from probjax_ais.inference.mistakes import with_usage
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.priors import JointDensity
@@ -128,29 +131,71 @@ def infer(
     )
     limits = _as_float(tolerance), _as_float(max_evaluations)
     wishes = driver.Wishes(*limits, plan, Static(check_count("num_draws", num_draws)))
-    place, shapes = placement.choose(mesh, size), examine(request)
-    execute, words = partial(driver.execute, place), placement.spread(place, words_of(key))
-    config, state = execute(driver.begin, words, request, Static(shapes), wishes)
-    style = None
+    place, style, folder = placement.choose(mesh, size), None, None
     if progress or (progress is None and is_watched() and not is_tracing()):
         style = Style("evaluations", None, 0.0 if progress else _SECONDS_BEFORE_BAR)
-    if checkpoint is None or has_failed(config.prior.status):
-        result, state = driver.finish(config, state, style, None)
-    else:
-        from probjax_ais.inference.resuming import infer_with_checkpoints
-
+    if checkpoint is not None:
         own = None if reference is None else Reference(reference.logdensity, reference.sample)
         arguments: dict[str, Any] = {"key": key, "logprior": logprior, "support": support}
         arguments |= {"loglikelihood": loglikelihood, "sample_prior": sample_prior, "plan": plan}
         arguments |= {"tolerance": limits[0], "num_draws": num_draws, "num_particles": size}
         arguments |= {"on_nan": on_nan, "move": move, "reference": own}
-        folder = checkpoint, checkpoint_seconds
-        result, state = infer_with_checkpoints(*folder, arguments, limits[1], config, state, style)
-    if is_tracing():
-        return result
+        folder = _Folder(checkpoint, checkpoint_seconds, arguments)
+    solve = partial(_solve, placement.spread(place, words_of(key)), place, style)
+
+    def solve_wide(budget: float) -> Inference:
+        sample = pack(Partial(widening.draw_wide, request.sample_prior))
+        own = folder and folder._replace(path=os.path.join(folder.path, "float64"))
+        wide = dataclasses.replace(request, sample_prior=sample)
+        return solve(wide, wishes._replace(max_evaluations=budget), own)
+
+    if widening.can_widen() and widening.is_wide(plan):
+        result = widening.widened(partial(solve_wide, limits[1]))
+    else:
+        result = solve(request, wishes, folder)
+        if is_tracing():
+            return result
+        if (left := limits[1] - float(result.num_evaluations)) >= 2 * size:
+            result = widening.retried(result, partial(solve_wide, left))
     if throw:
         raise_failure(result)
     _warn(result, np.inf if plan else tolerance)
+    return result
+
+
+class _Folder(NamedTuple):
+    """Where and how often to save a call, and the arguments by which it is known."""
+
+    path: str | os.PathLike[str]
+    seconds: float
+    arguments: dict[str, Any]
+
+
+def _solve(
+    words: jax.Array,
+    place: Placement | None,
+    style: Style | None,
+    request: Request,
+    wishes: driver.Wishes,
+    folder: _Folder | None,
+) -> Inference:
+    """Solve the problem in the precision that JAX is set to."""
+    shapes = examine(request)
+
+    def begin(bounds: jax.Array | None) -> tuple[driver.Config, driver.State]:
+        given = wishes._replace(bounds=bounds)
+        return driver.execute(place, driver.begin, words, request, Static(shapes), given)
+
+    config, state = begin(None)
+    if folder is None or has_failed(config.prior.status):
+        result, state = driver.finish(config, state, style, None)
+    else:
+        from probjax_ais.inference.resuming import infer_with_checkpoints
+
+        budget = wishes.max_evaluations
+        result, state = infer_with_checkpoints(*folder, budget, config, state, begin, style)
+    if is_tracing():
+        return result
     _warn_if_not_logged(result, state, shapes.num_terms)
     return result if place else jax.device_put(result)
 
@@ -213,9 +258,9 @@ def _warn_if_not_logged(result: Inference, state: driver.State, num_terms: int) 
     """A likelihood that was not logged has every term within 0 to 1, at all draws of the prior."""
     last = state.waiting or state.current
     lowest, highest = float(last.findings.lowest_loglikelihood), result.loglikelihoods.max()
-    if num_terms and 0 <= lowest <= float(highest) <= num_terms:
+    if not has_failed(result.status) and num_terms and 0 <= lowest <= float(highest) <= num_terms:
         warnings.warn(
             "loglikelihood was always between 0 and 1 a term, as a likelihood is before its log "
             "is taken. It must return the logarithm: use logpdf or logpmf.",
-            stacklevel=_CALLER,
+            stacklevel=_CALLER + 1,
         )

@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
@@ -34,11 +35,12 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.request import Request, as_problem
 from probjax_ais.inference.result import Inference
 from probjax_ais.inference.route import Route
-from probjax_ais.inference.stages import conclusion, masses, pilot, setup
+from probjax_ais.inference.stages import bounds, conclusion, masses, pilot, setup
 from probjax_ais.inference.stages.masses import Mass
 from probjax_ais.inference.stages.setup import Sample
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population.noise import fork
+from probjax_ais.references.fitted import completed
 from probjax_ais.tempering.schedule import Schedule
 
 # At this tolerance or below, the weights are worth at least `num_draws` equal ones.
@@ -56,17 +58,23 @@ class Task(enum.IntEnum):
 
 
 class Wishes(NamedTuple):
-    """What the user asked for."""
+    """What the user asked for, and any `bounds` to take in place of those that would be found."""
 
     tolerance: ArrayLike
     max_evaluations: ArrayLike
     plan: Plan | None
     num_draws: Static
+    bounds: jax.Array | None = None
 
 
 @pytree_dataclass
 class Config:
-    """All that stays the same in a call of `infer`. `own` is the sample of a user's reference."""
+    """All that stays the same in a call of `infer`.
+
+    Attributes:
+        own: The sample of a user's reference.
+        bounds: Those that were found, shape (2, d), if any were looked for.
+    """
 
     key: jax.Array
     problem: Problem
@@ -75,6 +83,7 @@ class Config:
     goal: Goal
     plan: Plan | None
     place: Placement | None
+    bounds: jax.Array | None
 
 
 class State(NamedTuple):
@@ -119,6 +128,10 @@ def _thread_pools() -> ThreadpoolController:
 def begin(key: jax.Array, request: Request, shapes: Static, wishes: Wishes) -> tuple[Config, State]:
     """Check the model at draws of its prior, and prepare the first round."""
     key, problem, plan = xp.asarray(key), as_problem(request, shapes.value), wishes.plan
+    found = None
+    if shapes.value.may_have_bounds:
+        found = _bounds(fork(key, 3), problem, wishes)
+        problem = problem.within(found)
     sample_prior = setup.sample_prior if problem.suits_host else _compiled_setup
     prior, own = sample_prior(fork(key, 0), problem), None
     problem = dataclasses.replace(problem, anchor=prior.anchor)
@@ -145,7 +158,7 @@ def begin(key: jax.Array, request: Request, shapes: Static, wishes: Wishes) -> t
     else:
         state = State(own_mass, xp.int32(Task.PRIOR_MASS), _at(first, plan.prior_mass), evidence)
     goal = _goal(wishes, problem)
-    return Config(fork(key, 2), problem, prior, own, goal, plan, placement.current()), state
+    return Config(fork(key, 2), problem, prior, own, goal, plan, placement.current(), found), state
 
 
 def advance(config: Config, state: State, allowance: ArrayLike) -> tuple[State, Report]:
@@ -206,7 +219,16 @@ def conclude(config: Config, state: State) -> Inference:
 
 def in_users_terms(config: Config, free: Inference) -> Inference:
     """See `conclusion.in_users_terms`."""
+    free = dataclasses.replace(free, plan=dataclasses.replace(free.plan, bounds=config.bounds))
     return conclusion.in_users_terms(config.problem, config.prior, config.own, free)
+
+
+def _bounds(key: jax.Array, problem: Problem, wishes: Wishes) -> jax.Array:
+    given = wishes.bounds if wishes.plan is None else wishes.plan.bounds
+    if given is None and wishes.plan is None:
+        return bounds.find_bounds(key, problem)
+    nothing = bounds.unbounded(problem)
+    return xp.asarray(given, nothing.dtype) if np.shape(given) == nothing.shape else nothing
 
 
 def _first(problem: Problem, prior: Sample, num_draws: Static) -> Estimation:
@@ -247,6 +269,7 @@ def _at(state: Estimation, frozen: Round | None) -> Estimation:
 
 
 def _checked(plan: Plan, first: Estimation, problem: Problem) -> Plan:
+    plan = completed(plan)
     ours, theirs = jax.tree.map(lambda x: (x.shape, x.dtype), (first.route, plan.posterior.route))
     if ours != theirs or (plan.reference_mass is None) != (problem.own is None):
         raise ValueError(

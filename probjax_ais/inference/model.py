@@ -1,6 +1,7 @@
 """A prior and a likelihood, evaluated at many particles. On the host, only this is compiled."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +16,9 @@ from probjax_ais.core.compilation import call_often
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.batch import Batch, Columns, Evaluation, Rows
 from probjax_ais.densities.posterior import PosteriorPath, PowerTarget
-from probjax_ais.population.batching import largest_array, safe_batch_size
+from probjax_ais.densities.rounding import evaluate_perturbed, rounding_error
+from probjax_ais.population.batching import cost_of, safe_batch_size
+from probjax_ais.population.particles import map_particles
 
 # Below this many entries in a batch's largest array, a needless gradient costs less time than
 # compiling a second program without it.
@@ -30,6 +33,7 @@ class Profile(NamedTuple):
         batch_size: How many of those it sees at once; None for all.
         has_reverse_mode: Whether its gradient is wanted, and JAX can compute it.
         is_cheap: Whether one program, with the gradient, should serve every purpose.
+        num_operations: A rough cost of one evaluation.
         epsilons: The precision of its prior and of its likelihood.
     """
 
@@ -37,6 +41,7 @@ class Profile(NamedTuple):
     batch_size: int | None
     has_reverse_mode: bool
     is_cheap: bool
+    num_operations: int
     epsilons: tuple[float, ...]
 
     @classmethod
@@ -53,12 +58,13 @@ class Profile(NamedTuple):
         def logposterior(position: PyTree) -> jax.Array:
             return path.logposterior(position, position)
 
-        entries = largest_array(logposterior, position)
+        entries, num_operations = cost_of(logposterior, position)
         return cls(
             width,
             batch_size or safe_batch_size(entries, width),
             wants_gradient and _has_reverse_mode(logposterior, position),
             entries * width <= _CHEAP_ENTRIES,
+            num_operations,
             path.at(jnp.ones(()), position).epsilons(position),
         )
 
@@ -93,6 +99,14 @@ class Model:
             parts = [jax.tree.map(lambda *x: np.concatenate(x, -1)[..., :count], *parts)]
         bar.tick(count if has_likelihood else 0)
         return parts[0] if batch.with_gradients else Evaluation(parts[0].values)
+
+    def rounding_error(self, draws: PyTree, anchor: PyTree) -> jax.Array:
+        """Return the typical error that rounding makes in the log posterior, at its draws."""
+        if is_host():
+            return call_often(Model.rounding_error, self, draws, anchor, optimize=False)
+        logposterior, batch_size = partial(self.path.logposterior, anchor), self.profile.batch_size
+        values = map_particles(logposterior, draws, batch_size)
+        return rounding_error(values, evaluate_perturbed(logposterior, draws, batch_size))
 
 
 @pytree_dataclass

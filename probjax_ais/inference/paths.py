@@ -15,6 +15,7 @@ from probjax_ais.densities.paths import Path, Target
 from probjax_ais.densities.posterior import PowerTarget
 from probjax_ais.densities.unconstrained import wrap
 from probjax_ais.inference.model import Model
+from probjax_ais.inference.penalty import above
 from probjax_ais.population.layout import Layout
 from probjax_ais.references.fitted import FittedReference
 
@@ -54,6 +55,7 @@ class ReferencePath(Path):
     circles: tuple[jax.Array, jax.Array] | None
     anchor: PyTree
     has_likelihood: ArrayLike
+    floor: ArrayLike
 
     def at(self, temperature: jax.Array, anchor: PyTree) -> Target:
         return _ReferenceTarget(temperature, self.model.path, self.anchor, self)
@@ -61,7 +63,8 @@ class ReferencePath(Path):
     def evaluate(self, batch: Columns) -> Evaluation:
         """Evaluate the source and the posterior's log ratio to it. The log-likelihood is last."""
         model = self.model.evaluate(batch, self.anchor, self.has_likelihood)
-        logprior, loglikelihood = model.values
+        logprior, loglikelihood = model.values[0], above(self.floor, model.values[1])
+        model = model._replace(values=(logprior, loglikelihood))
 
         def from_reference() -> Evaluation:
             (source,), source_gradients = self.evaluate_source(batch)

@@ -27,6 +27,7 @@ class Plan:
     reference_mass: Round | None
     lacks_gradient: jax.Array
     num_particles: int = static()
+    bounds: jax.Array | None = None
 
     @property
     def origin(self) -> jax.Array:

@@ -115,6 +115,7 @@ class Outcome(NamedTuple):
         is_doubted: Whether earlier rounds speak against the estimate.
         may_repair: Whether its runs started from a reference that was fitted to an exploration.
         has_uncovered: Whether a run from the prior ended where these runs never went.
+        lacks_modes: Whether the search has found a mode that these runs could not reach.
     """
 
     order: Order
@@ -126,6 +127,7 @@ class Outcome(NamedTuple):
     is_doubted: jax.Array
     may_repair: jax.Array
     has_uncovered: jax.Array
+    lacks_modes: jax.Array
     has_likelihood: ArrayLike
     has_own_reference: bool
     num_particles: int
@@ -170,8 +172,11 @@ def decide(
     trial = stop._replace(stage=Stage.TRIAL)
     fit = (Stage.PROBE, Origin.OWN) if last.has_own_reference else (Stage.FIT, Origin.PRIOR)
     pilot = xp.where(from_prior, Stage.EXPLORE, Stage.REFINE)
+    for_modes = xp.where(history.num_explorations > 0, Stage.FIT, Stage.EXPLORE)
+    for_modes = xp.where(origin == Origin.FITTED, Stage.TRIAL, for_modes)
     order = _first_that_applies(
         (_is_over(last, history, goal), stop),
+        (last.lacks_modes, Order(for_modes, origin, 0, 2)),
         (lacks_starts & ~is_barren, stop._replace(stage=Stage.PROBE, num_batches=4 * size)),
         (goes_on_to_fit, Order(*fit, 0, 2)),
         (needs_repair, stop._replace(stage=Stage.REPAIR)),
@@ -222,6 +227,7 @@ def _is_over(last: Outcome, history: History, goal: Goal) -> jax.Array:
         | ((stage == Stage.FINAL) & is_accurate)
         | (history.num_rounds >= _MAX_ROUNDS)
         | last.has_failed
+        | (last.lacks_modes & ~goal.may_fit)
         | (last.verdict == Status.PRECISION_LOST)
         | ((last.verdict == Status.ZERO_WEIGHTS) & has_searched)
     )

@@ -4,22 +4,27 @@ import dataclasses
 from typing import Any
 
 import jax
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import is_host, xp
 from probjax_ais.core import placement
+from probjax_ais.core.packing import Code, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.batch import Columns
+from probjax_ais.densities.supports import Support
 from probjax_ais.densities.unconstrained import Law
 from probjax_ais.inference.model import Model
 from probjax_ais.inference.paths import Origin, ReferencePath, Source
+from probjax_ais.inference.penalty import above
 from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
 from probjax_ais.references.fitted import MAX_DENSE_SIZE, FittedReference
 from probjax_ais.references.pool import Pool
+from probjax_ais.references.search import MAX_SEARCH_SIZE
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.state import SamplerState, initial_state
 
@@ -44,6 +49,7 @@ class Problem:
         own: The user's reference, as the prior of a model without data.
         anchor: One draw of the prior.
         has_likelihood: False while the prior's own mass is being measured.
+        floor: Log-likelihoods up to this count as -inf.
         allows_references: Whether the move and the particles can leave the prior's path.
     """
 
@@ -53,6 +59,7 @@ class Problem:
     anchor: PyTree
     has_likelihood: ArrayLike
     reject_nan: ArrayLike
+    floor: ArrayLike
     layout: Layout = static()
     allows_references: bool = static()
 
@@ -76,6 +83,23 @@ class Problem:
         """Whether NumPy is at work, and makes this many evaluations sooner than XLA compiles."""
         entries = _OVERHEAD_IN_ENTRIES / self.num_particles + self.layout.size
         return is_host() and self.suits_host and num_evaluations * entries < _MAX_HOST_WORK
+
+    @property
+    def allows_search(self) -> bool:
+        """Whether modes can be found by their gradient, and be added to a reference."""
+        is_small = self.layout.size <= MAX_SEARCH_SIZE
+        return self.allows_references and self.model.profile.has_reverse_mode and is_small
+
+    def within(self, bounds: jax.Array) -> "Problem":
+        """Return the problem with these bounds, shape (2, d), where they were left to be found."""
+        ends = jax.tree.leaves(self.layout.unstack(bounds.T))
+        supports = tuple(
+            Support(end[..., 0], end[..., 1], "found") if old and old.kind == "found" else old
+            for old, end in zip(self.prior.supports, ends, strict=True)
+        )
+        law = dataclasses.replace(self.prior, supports=supports)
+        path = law.path_with(self.model.path.loglikelihood.unpack().function)
+        return dataclasses.replace(self, model=Model(path, self.model.profile))
 
     @property
     def pool_size(self) -> int:
@@ -109,10 +133,11 @@ class Problem:
     def path(self, source: Source) -> Any:
         """Return the path from `source` to the posterior."""
         if not self.allows_references:
-            return self.model.path
+            floored = Partial(_floored, self.model.path.loglikelihood, self.floor)
+            return dataclasses.replace(self.model.path, loglikelihood=pack(floored))
         circles = self.prior.circles(self.layout)
         return ReferencePath(
-            self.model, source, self.own, circles, self.anchor, self.has_likelihood
+            self.model, source, self.own, circles, self.anchor, self.has_likelihood, self.floor
         )
 
     def sampler(self, make: Any, source: Source, **options: Any) -> Sampler:
@@ -151,3 +176,7 @@ class Problem:
     def move_cost(self, params: PyTree) -> ArrayLike:
         """Return the evaluations in one move."""
         return self.move.num_evaluations(params, self.anchor)
+
+
+def _floored(loglikelihood: Code, floor: ArrayLike, position: PyTree) -> jax.Array:
+    return above(floor, xp.sum(loglikelihood(position)))

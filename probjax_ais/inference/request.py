@@ -1,19 +1,22 @@
 """From a user's arguments to a `Problem`, with the checks that need only shapes."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 from jax.typing import ArrayLike
 
-from probjax_ais._jax.arrays import xp
+from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.explaining import describe, noting
 from probjax_ais.core.packing import Code, pack
 from probjax_ais.core.pytrees import PyTree, Static, pytree_dataclass, static
 from probjax_ais.densities.density import scalar
+from probjax_ais.densities.full_support import has_full_support
 from probjax_ais.densities.posterior import PosteriorPath
-from probjax_ais.densities.unconstrained import Law, Likelihood, Skeleton, supports_of_leaves
+from probjax_ais.densities.supports import Support
+from probjax_ais.densities.unconstrained import Law, Skeleton, supports_of_leaves
 from probjax_ais.inference.mistakes import ORDER
 from probjax_ais.inference.model import Model, Profile
 from probjax_ais.inference.problem import Problem
@@ -25,6 +28,9 @@ from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
+
+# Looking for bounds takes time in the square of the number of coordinates.
+_MAX_BOUNDED_SIZE = 1024
 
 
 @pytree_dataclass
@@ -47,11 +53,13 @@ class Shapes(NamedTuple):
 
     Attributes:
         num_terms: In the log-likelihood; 0 if it ignores the particle.
+        may_have_bounds: Whether to look for bounds that were not declared.
     """
 
     particle: Skeleton
     profile: Profile
     num_terms: int
+    may_have_bounds: bool
 
 
 def examine(request: Request) -> Shapes:
@@ -63,6 +71,8 @@ def as_problem(request: Request, shapes: Shapes) -> Problem:
     """Return the problem, with zeros for its anchor."""
     particle, profile = shapes.particle.shapes(), shapes.profile
     prior, move = _prior(request, particle), _move(request, particle)
+    if shapes.may_have_bounds:
+        prior = _with_room_for_bounds(prior, particle)
     if move is None:
         move = AdaptiveHmc.default(population.num_coordinates(particle), profile.has_reverse_mode)
     own = None
@@ -71,12 +81,13 @@ def as_problem(request: Request, shapes: Shapes) -> Problem:
         own = Model(PosteriorPath(pack(law), pack(_no_data)), profile)
     anchor = jax.tree.map(lambda x: xp.zeros(x.shape, x.dtype), prior.strip(particle))
     return Problem(
-        model=Model(_path(request, prior), profile),
+        model=Model(prior.path_with(request.loglikelihood), profile),
         own=own,
         move=move,
         anchor=anchor,
         has_likelihood=xp.array(True),
         reject_nan=request.reject_nan,
+        floor=as_float(-xp.inf),
         layout=Layout.of_any(population.lift(anchor)),
         allows_references=_allows_references(request, particle),
     )
@@ -92,10 +103,18 @@ def _examine(request: Request) -> Static:
     num_terms = _try_densities(request, particle)
     if request.reference is not None:
         _check_reference(request, request.reference[1], particle)
-    path, free = _path(request, prior), prior.strip(particle)
-    profile = Profile.of(path, free, request.num_particles, request.batch_size, move is None)
+    path, free = prior.path_with(request.loglikelihood), prior.strip(particle)
+    allows_references = _allows_references(request, particle)
+    profile = Profile.of(path, free, request.num_particles, request.batch_size, allows_references)
     leaves, structure = jax.tree.flatten(particle)
-    return Static(Shapes(Skeleton(structure, tuple(leaves)), profile, num_terms))
+    # A user's reference or move may go where they like.
+    may_have_bounds = (
+        allows_references and request.reference is None and (move is None or move.is_built_in)
+    )
+    may_have_bounds &= population.num_coordinates(particle) <= _MAX_BOUNDED_SIZE
+    may_have_bounds &= None in prior.supports and all(x.dtype.itemsize >= 4 for x in leaves)
+    may_have_bounds = may_have_bounds and not has_full_support(request.logprior.__call__, particle)
+    return Static(Shapes(Skeleton(structure, tuple(leaves)), profile, num_terms, may_have_bounds))
 
 
 def _move(request: Request, particle: PyTree) -> PopulationMove | None:
@@ -119,8 +138,14 @@ def _prior(request: Request, particle: PyTree) -> Law:
     return Law(request.logprior, request.sample_prior, supports, skeleton)
 
 
-def _path(request: Request, prior: Law) -> PosteriorPath:
-    return PosteriorPath(pack(prior), pack(Likelihood(request.loglikelihood, prior)))
+def _with_room_for_bounds(prior: Law, particle: PyTree) -> Law:
+    """Infinite bounds change nothing, and the program that they compile serves for any."""
+
+    def unbounded(leaf: Any) -> Support:
+        return Support(*(xp.full(leaf.shape, x, leaf.dtype) for x in (-xp.inf, xp.inf)), "found")
+
+    pairs = zip(prior.supports, jax.tree.leaves(prior.strip(particle)), strict=True)
+    return dataclasses.replace(prior, supports=tuple(old or unbounded(x) for old, x in pairs))
 
 
 def _stay(key: jax.Array, position: PyTree, target: Any) -> PyTree:

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -31,12 +31,14 @@ class Traits(NamedTuple):
         lacks_gradient: Whether the gradient is unusable.
         prior_draws: Where the runs start that look for a revived mode.
         prior_logdensities: The log prior there, by which it is recognised; None in old files.
+        was_widened: Whether float32 gave way to float64; None in old files.
     """
 
     supports: tuple[Support | None, ...]
     lacks_gradient: jax.Array
     prior_draws: PyTree
     prior_logdensities: jax.Array | None
+    was_widened: Any
 
 
 @pytree_dataclass
@@ -57,6 +59,8 @@ class Inference:
         num_effective_draws: How many independent draws the particles are worth, shape ().
         nan_share: The share of the prior's draws that `on_nan="reject"` gave zero weight, shape ().
         offender: After a failure that one particle caused, that particle.
+        search_reach: A mode that outweighs the others on less than this share of the prior may
+            have been missed, shape (). It is 1 if no search was made, and None in old files.
         traits: Internal: what `update` needs to know of the model.
     """
 
@@ -72,6 +76,7 @@ class Inference:
     nan_share: jax.Array
     offender: PyTree
     traits: Traits
+    search_reach: jax.Array | None = None
 
     def summary(self, draws: PyTree = None, *, max_rows: int = 40) -> str:
         """Return the evidence, how it was found, and a table of up to `max_rows` parameters.
@@ -92,6 +97,10 @@ class Inference:
             f"{len(self.loglikelihoods):,} draws, worth {self.num_effective_draws:,.0f}",
             f"{_method(plan)}{self.num_evaluations:,.0f} evaluations in all",
         ]
+        if self.search_reach is not None:
+            lines.append(_reach(self.search_reach))
+        if self.traits.was_widened:
+            lines.append("float32 was too coarse for this model, so all of this is in float64")
         if self.traits.lacks_gradient:
             lines.append("The model has no usable gradient, so any moves were pcn")
         if self.nan_share:
@@ -129,6 +138,12 @@ def _method(plan: Plan | None) -> str:
     method = f"AIS in {plan.num_steps} steps" if int(plan.num_steps) else "importance sampling"
     num_runs = int(plan.posterior.num_batches) * plan.num_particles
     return f"{num_runs:,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
+
+
+def _reach(share: jax.Array) -> str:
+    if share == 1:
+        return "There was no search for modes that the runs did not visit"
+    return f"A mode that dominates less than {share:.1g} of the prior may have been missed"
 
 
 def _parameter_table(particles: PyTree, max_rows: int) -> str:

@@ -5,6 +5,7 @@ No other file knows both. When the state changes, rewrite `_points_and_learned` 
 """
 
 import dataclasses
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -31,10 +32,11 @@ from probjax_ais.io.checkpoints import Call, Checkpoints, Probe
 from probjax_ais.io.store import Directory
 from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_untuned_moves
 from probjax_ais.population.particles import probe_densities, take
+from probjax_ais.references.fitted import completed
 from probjax_ais.tempering.samplers import ais
 
 # Stamps the exact state. Raise it whenever a leaf of `State` changes its place or its meaning.
-_LAYOUT = 2
+_LAYOUT = 3
 _NUM_POINTS = 7
 # A user's pytrees are stored as their leaves, since the call that resumes knows their structure.
 _PARTICLES = "particles", "offender", "prior_draws"
@@ -48,9 +50,13 @@ def infer_with_checkpoints(
     budget: float,
     config: Config,
     fresh: State,
+    begin: Callable[[jax.Array], tuple[Config, State]],
     style: Style | None,
 ) -> tuple[Inference, State]:
-    """Return the stored result, or go on from what is stored, or start from `fresh`."""
+    """Return the stored result, or go on from what is stored, or start from `fresh`.
+
+    `begin` gives another start, within the bounds that a stored run had found.
+    """
     call = Call("infer", "max_evaluations", budget, lambda _: arguments)
     checkpoints = Checkpoints(directory, seconds, call)
     execute = partial(driver.execute, config.place)
@@ -58,6 +64,7 @@ def infer_with_checkpoints(
     def save(state: State) -> None:
         points, learned = execute(_points_and_learned, state)
         contents: dict[str, Any] = {"points": leaves.in_order(points), "learned": learned}
+        contents["bounds"] = config.bounds
         if state.task == Task.END:
             contents["result"] = execute(driver.conclude, config, state)
         else:
@@ -68,6 +75,8 @@ def infer_with_checkpoints(
     with checkpoints.opened() as record:
         state = fresh
         if record is not None:
+            if config.bounds is not None:
+                config, fresh = begin(_stored_bounds(checkpoints, record))
             stored = _read(checkpoints, record, config, fresh)
             result, has_more = stored["result"], record["limit"] < budget
             if result is not None and not (has_more and execute(_can_improve, config, result)):
@@ -75,6 +84,12 @@ def infer_with_checkpoints(
             exact = _exact_state(stored["exact"], fresh)
             state = exact or execute(_state_from, config, fresh, stored["learned"])
         return driver.finish(config, state, style, Saving(checkpoints.is_due, save))
+
+
+def _stored_bounds(checkpoints: Checkpoints, record: dict[str, Any]) -> Any:
+    """Return the bounds that the stored run had found. Without any, it had looked for none."""
+    tree = codec.entries_of(record["tree"]).get("bounds")
+    return np.zeros(()) if tree is None else codec.decode(tree, checkpoints.read_arrays(record))
 
 
 def _read(
@@ -176,7 +191,7 @@ def _state_from(config: Config, fresh: State, learned: dict[str, Any]) -> State:
     """Go on from `learned`. The masses are measured again, and a replay starts again."""
     if config.plan is not None:
         return fresh
-    problem, first, route = config.problem, fresh.current, learned["proposal"]
+    problem, first, route = config.problem, fresh.current, completed(learned["proposal"])
     from_prior, has_explored = route.source.origin == Origin.PRIOR, learned["num_pilots"] > 0
     is_fitted = route.source.origin == Origin.FITTED
     if problem.allows_references:  # A schedule from the prior is only a way to a reference.

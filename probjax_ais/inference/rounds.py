@@ -13,7 +13,7 @@ from probjax_ais._jax.control import keeping_dtypes
 from probjax_ais.core.compilation import compiled
 from probjax_ais.inference.policy import Goal, Stage
 from probjax_ais.inference.problem import Problem
-from probjax_ais.inference.stages import fit, pilot, review, runs
+from probjax_ais.inference.stages import fit, pilot, review, runs, search
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population.noise import fork
 
@@ -38,7 +38,7 @@ def solve(
         return ~has_stopped(state, pauses) & (state.num_evaluations(problem) <= limit)
 
     def play(state: Estimation) -> Estimation:
-        pilot_key, runs_key, pool_key = (
+        pilot_key, runs_key, review_key = (
             fork(fork(key, state.history.num_rounds), index) for index in range(3)
         )
         # Under vmap, a member that has stopped must give the others no work to wait for.
@@ -53,14 +53,24 @@ def solve(
             state = _when(fits, partial(fit_reference, problem), state)
         # 3. Independent AIS runs estimate the integral.
         state = _when(True, lambda state: runs.send(runs_key, problem, goal, state, limit), state)
-        return _when(~state.is_sending, partial(finish, pool_key), state)
+        return _when(~state.is_sending, partial(finish, review_key), state)
 
     def finish(key: jax.Array, state: Estimation) -> Estimation:
-        # 4. The estimate is checked against the earlier rounds.
+        has_penalty = review.has_new_penalty(problem, state)
+        return review.heed_penalty(has_penalty, _when(~has_penalty, partial(judge, key), state))
+
+    def judge(key: jax.Array, state: Estimation) -> Estimation:
+        # 4. The estimate is checked against the earlier rounds, and for rounding.
         state = review.note_findings(problem, goal, state)
+        is_telling = state.is_at(Stage.EXPLORE, Stage.FINAL) & problem.has_likelihood
+        state = _when(is_telling, partial(review.measure_rounding, problem), state)
         if problem.allows_references:
             state = _when(state.is_at(Stage.EXPLORE), partial(review.pool_prior_runs, key), state)
-        # 5. The policy stops, or orders another round.
+        # 5. Once, a search looks for modes that no run has visited.
+        if problem.allows_search:
+            look = partial(search.look_for_modes, key, problem, goal)
+            state = _when(search.is_due_in(problem, goal, state), look, state)
+        # 6. The policy stops, or orders another round.
         return review.order_next_round(problem, goal, state)
 
     return control.while_loop(is_open, play, first)
@@ -77,6 +87,8 @@ def replay(
     """Like `solve`, for one frozen round."""
 
     def finish(state: Estimation) -> Estimation:
+        is_telling = ~state.is_at(Stage.DONE) & problem.has_likelihood
+        state = _when(is_telling, partial(review.measure_rounding, problem), state)
         return review.note_findings(problem, goal, state)._replace(stage=xp.int32(Stage.DONE))
 
     limit = state.num_evaluations(problem) + allowance

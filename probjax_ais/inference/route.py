@@ -42,7 +42,6 @@ class Health(NamedTuple):
     status: jax.Array
     offender: PyTree
     nan_share: jax.Array
-    is_imprecise: jax.Array
     acceptance_rate: jax.Array  # Of the last moves.
 
 
@@ -75,5 +74,5 @@ class Runs(NamedTuple):
         particles, nothing = copies(problem.num_particles)
         kept = Ends(particles, nothing, nothing, nothing, problem.blank_pool(len(nothing)))
         zero, ok = as_float(0), xp.int32(Status.OK)
-        health = Health(ok, problem.anchor, zero, xp.array(False), as_float(xp.nan))
+        health = Health(ok, problem.anchor, zero, as_float(xp.nan))
         return cls(WeightMoments.empty(), copies(num_draws), kept, zero, health)

@@ -1,5 +1,7 @@
 """What `infer` knows between one stage and the next."""
 
+import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -7,12 +9,40 @@ import jax
 from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais._jax.control import select
 from probjax_ais.core.status import Status, first_failure, or_else
+from probjax_ais.densities.rounding import MAX_ROUNDING
 from probjax_ais.inference.coverage import PriorRuns
 from probjax_ais.inference.paths import Origin
+from probjax_ais.inference.penalty import Penalty
 from probjax_ais.inference.policy import Goal, History, Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.route import Route, Runs
 from probjax_ais.references.pool import Pool
+from probjax_ais.references.search import Peaks
+
+
+class Search(NamedTuple):
+    """How far the search for missed modes has come.
+
+    Attributes:
+        num_draws: Of the prior, that it has screened.
+        is_settled: Whether the peaks have been weighed.
+        has_news: Whether it has found something that the last round did not know of.
+        is_crowded: Whether a reference has no room for all the modes that it found.
+    """
+
+    peaks: Peaks
+    num_draws: jax.Array
+    is_settled: jax.Array
+    has_news: jax.Array
+    is_crowded: jax.Array
+
+    @classmethod
+    def first(cls, problem: Problem) -> "Search | None":
+        """Return the state before the search, if the problem allows one."""
+        if not problem.allows_search:
+            return None
+        nowhere, no = Pool.blank(problem.layout.size, problem.num_particles), xp.array(False)
+        return cls(Peaks(*nowhere[:2]), as_float(0), no, no, no)
 
 
 class Findings(NamedTuple):
@@ -28,6 +58,7 @@ class Findings(NamedTuple):
         nan_share: Among the last draws of the prior.
         lowest_loglikelihood: That any round has kept.
         has_gradient: False once a pilot has found the gradient NaN at most particles.
+        rounding: The typical error that rounding makes in the log posterior.
     """
 
     pool: Pool | None
@@ -39,6 +70,14 @@ class Findings(NamedTuple):
     nan_share: jax.Array
     lowest_loglikelihood: jax.Array
     has_gradient: jax.Array
+    rounding: jax.Array
+    penalty: Penalty
+    search: Search | None
+
+    def applied_to(self, problem: Problem) -> Problem:
+        """Return the problem, with what is known of its gradient and of any penalty."""
+        problem = problem.using_gradient(self.has_gradient)
+        return dataclasses.replace(problem, floor=self.penalty.floor)
 
 
 class Estimation(NamedTuple):
@@ -78,6 +117,9 @@ class Estimation(NamedTuple):
             nan_share=zero,
             lowest_loglikelihood=infinity,
             has_gradient=xp.array(True),
+            rounding=zero,
+            penalty=Penalty.none(),
+            search=Search.first(problem),
         )
         return cls(
             stage=xp.int32(Stage.PROBE),
@@ -95,6 +137,14 @@ class Estimation(NamedTuple):
     def needs_coverage(self) -> jax.Array:
         """Whether the route starts from a reference that was fitted to an exploration."""
         return (self.route.source.origin == Origin.FITTED) & (self.history.num_explorations > 0)
+
+    @property
+    def lacks_modes(self) -> jax.Array:
+        """Whether the last round's runs could not reach a mode that the search has found."""
+        source, search = self.route.source, self.findings.search
+        if source.fitted is None or search is None:
+            return xp.array(False)
+        return search.has_news | (source.fitted.has_modes & (source.origin != Origin.FITTED))
 
     def is_at(self, *stages: Stage) -> jax.Array:
         """Whether the stage is one of these."""
@@ -132,8 +182,14 @@ class Estimation(NamedTuple):
             {
                 Status.ZERO_WEIGHTS: (weights.total == 0) & (self.findings.log_floor == -xp.inf),
                 Status.HEAVY_TAILS: ~weights.is_trusted,
-                Status.PRECISION_LOST: health.is_imprecise,
             }
         )
         doubt = xp.where(weights.is_informative, self.doubt(goal), xp.int32(Status.OK))
-        return or_else(or_else(self.status, health.status), or_else(doubt, flaw))
+        search, limit = self.findings.search, xp.minimum(goal.tolerance / 2, MAX_ROUNDING)
+        sure = first_failure(
+            {
+                Status.PRECISION_LOST: self.findings.rounding > limit,
+                Status.UNEXPLORED: self.lacks_modes | (search is not None and search.is_crowded),
+            }
+        )
+        return functools.reduce(or_else, (self.status, health.status, sure, doubt, flaw))

@@ -14,14 +14,18 @@ _MAX_ENTRIES = 2**23
 _CACHED_ENTRIES, _MIN_BATCH_SIZE = 2**20, 32
 # Batches copy each particle, which pays only if the model makes many times more entries of it.
 _MIN_EXPANSION = 16
+# Beside an operation on one entry: a term of a matrix product, and a turn of an open-ended loop.
+_COST_OF_TERM, _NUM_TURNS = 1 / 8, 100
+_LAYOUT_ONLY = "broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"
 
 
-def largest_array(function: Callable[[PyTree], jax.Array], position: PyTree) -> int:
-    """Return how many entries the largest array of `function` has for each particle."""
+def cost_of(function: Callable[[PyTree], jax.Array], position: PyTree) -> tuple[int, int]:
+    """Return, for each particle, the entries of the largest array and the operations in all."""
     # Only arrays with this odd length on some axis grow with the batch.
     marker = 10_007
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((marker, *x.shape), x.dtype), position)
-    return _largest(jax.make_jaxpr(jax.vmap(function))(batch).jaxpr, marker) // marker
+    program = jax.make_jaxpr(jax.vmap(function))(batch).jaxpr
+    return _largest(program, marker) // marker, int(_count_operations(program, marker) / marker)
 
 
 def safe_batch_size(entries: int, num_particles: int) -> int | None:
@@ -57,3 +61,20 @@ def _largest(program: Jaxpr, marker: int) -> int:
         repeats = equation.params["length"] if equation.primitive.name == "scan" else 1
         sizes += [repeats * _largest(inner, marker) for inner in jaxprs_in_params(equation.params)]
     return max(sizes)
+
+
+def _count_operations(program: Jaxpr, marker: int) -> float:
+    total = 0.0
+    for equation in program.eqns:
+        name, inner = equation.primitive.name, list(jaxprs_in_params(equation.params))
+        shapes = [getattr(var.aval, "shape", ()) for var in (*equation.invars, *equation.outvars)]
+        sizes = [math.prod(shape) for shape in shapes if marker in shape]
+        if inner:
+            repeats = _NUM_TURNS if name == "while" else equation.params.get("length", 1)
+            total += repeats * sum(_count_operations(x, marker) for x in inner)
+        elif sizes and name == "dot_general":
+            contracted = equation.params["dimension_numbers"][0][0]
+            total += sizes[-1] * max(_COST_OF_TERM * math.prod(shapes[0][i] for i in contracted), 1)
+        elif sizes and name not in _LAYOUT_ONLY:
+            total += max(sizes)
+    return total

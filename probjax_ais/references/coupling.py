@@ -1,6 +1,6 @@
 """Coordinates whose scale or centre depends on another, as in funnels and curved ridges."""
 
-from typing import NamedTuple
+import dataclasses
 
 import jax
 
@@ -12,10 +12,12 @@ from probjax_ais._jax.arrays import (
     xp,
 )
 from probjax_ais._jax.control import select
+from probjax_ais.core.pytrees import pytree_dataclass
 from probjax_ais.population import moments
 from probjax_ais.population.fusion import materialise
 from probjax_ais.population.weights import log_sum
 from probjax_ais.references.pool import Pool
+from probjax_ais.references.warp import Driven, Placing
 
 # Beyond this many standard deviations of its driver, a coordinate stops following.
 _REACH = 10.0
@@ -24,11 +26,12 @@ _MIN_SCALE_CORRELATION, _MIN_BEND_CORRELATION = 0.15, 0.5
 _NUM_STEPS = 4
 
 
-class Coupling(NamedTuple):
+@pytree_dataclass
+class Coupling(Driven):
     """With z the standardised driver of a coordinate, maps `centre + u` to
     `centre + tilt * z + bend * z**2 + exp(slope * z) * u`.
 
-    No driver is itself driven, so the map inverts in one pass. Fields have shape (d, 1).
+    Fields have shape (d, 1).
     """
 
     drivers: jax.Array
@@ -47,46 +50,21 @@ class Coupling(NamedTuple):
 
     @property
     def is_active(self) -> jax.Array:
-        """Whether any coordinate is driven."""
         return xp.any((self.slopes != 0) | (self.bends != 0))
 
-    def apply(self, inner: jax.Array) -> jax.Array:
-        """Map (d, n) positions without the dependence to those of the target."""
-        shifted, logs = self._frame(inner)
-        return shifted + (inner - self.centres) * xp.exp(logs)
+    @property
+    def pivots(self) -> jax.Array:
+        return self.centres
 
-    def undo(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Invert `apply`; also return the log of the factor (n,) by which volume shrinks."""
-        shifted, logs = self._frame(columns)
-        return self.centres + (columns - shifted) * xp.exp(-logs), logs.sum(axis=0)
-
-    def straighten(self, pool: Pool) -> Pool:
-        """Return the pool as it looks before `apply`."""
-        inner, log_volume = self.undo(pool.columns)
-        direct = pool.scores * xp.exp(self._frame(pool.columns)[1])
-        scores = direct + self._pull_on_drivers(pool.columns, pool.scores)
-        return Pool(inner, pool.logdensities + log_volume, scores)
-
-    def outer_scores(self, columns: jax.Array, inner_scores: jax.Array) -> jax.Array:
-        """Turn the scores of a density before `apply` into those after it, at `columns`."""
-        direct = inner_scores * xp.exp(-self._frame(columns)[1])
-        return direct - self._pull_on_drivers(columns, direct)
-
-    def _standard_drivers(self, columns: jax.Array) -> jax.Array:
-        z = (columns[self.drivers[:, 0]] - self.driver_means) / self.driver_scales
-        return materialise(xp.clip(z, -_REACH, _REACH))
-
-    def _frame(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return each coordinate's centre and log scale."""
-        z = self._standard_drivers(columns)
-        return self.centres + z * (self.tilts + self.bends * z), self.slopes * z
-
-    def _pull_on_drivers(self, columns: jax.Array, scores: jax.Array) -> jax.Array:
-        """Return how the log density and the log volume change as a driver carries others along."""
-        z, offsets = self._standard_drivers(columns), columns - self._frame(columns)[0]
-        rates = scores * (self.tilts + 2 * self.bends * z + self.slopes * offsets) + self.slopes
-        rates = xp.where(xp.abs(z) < _REACH, rates / self.driver_scales, 0)
-        return add_at(xp.zeros_like(rates), self.drivers[:, 0], rates)
+    def placing(self, driving: jax.Array) -> tuple[Placing, Placing]:
+        z = materialise(
+            xp.clip((driving - self.driver_means) / self.driver_scales, -_REACH, _REACH)
+        )
+        rates = xp.where(xp.abs(z) < _REACH, 1 / self.driver_scales, 0)
+        return (
+            Placing(self.centres + z * (self.tilts + self.bends * z), self.slopes * z),
+            Placing(rates * (self.tilts + 2 * self.bends * z), rates * self.slopes),
+        )
 
 
 def fit_coupling(pool: Pool) -> Coupling:
@@ -125,13 +103,13 @@ def _fit_scales(points: jax.Array, scores: jax.Array) -> tuple[jax.Array, Coupli
         gaps = xp.abs(points - fit[1].centres) + xp.finfo(points.dtype).eps
         logs = xp.log(gaps * xp.where(has_scores, 1 / xp.abs(scores), gaps)) / 2
         logs = materialise(logs - _mean(logs))
-        drivers, slopes = _best_predictors(logs, points)
+        drivers, slopes = best_predictors(logs, points)
         # The points in the neck of a funnel say most about its centre.
         log_precisions = -2 * slopes * xp.clip(points[drivers[:, 0]], -4, 4)
         precisions = xp.exp(log_precisions - log_sum(log_precisions, axis=1))
         centres = _intercepts(points, scores / precisions, precisions)
-        return slopes**2 / _mean(logs**2), fit[1]._replace(
-            drivers=drivers, centres=centres, slopes=slopes
+        return slopes**2 / _mean(logs**2), dataclasses.replace(
+            fit[1], drivers=drivers, centres=centres, slopes=slopes
         )
 
     blank = Coupling.identity(len(points))
@@ -144,17 +122,20 @@ def _fit_bends(points: jax.Array) -> tuple[jax.Array, Coupling]:
     skews = _mean(points**3)
     curves = materialise(points**2 - skews * points - 1)  # Uncorrelated with the points.
     sizes = xp.sqrt(_mean(curves**2))
-    drivers, correlations = _best_predictors(points, curves / sizes)
+    drivers, correlations = best_predictors(points, curves / sizes)
     rows = drivers[:, 0]
     bends, linear = correlations / sizes[rows], _mean(points * points[rows])
-    coupling = Coupling.identity(len(points))._replace(
-        drivers=drivers, tilts=linear - bends * skews[rows], bends=bends
+    coupling = dataclasses.replace(
+        Coupling.identity(len(points)),
+        drivers=drivers,
+        tilts=linear - bends * skews[rows],
+        bends=bends,
     )
     shares = correlations**2 / (1 - linear**2)
     return xp.where(shares > _MIN_BEND_CORRELATION**2, shares, 0), coupling
 
 
-def _best_predictors(responses: jax.Array, predictors: jax.Array) -> tuple[jax.Array, jax.Array]:
+def best_predictors(responses: jax.Array, predictors: jax.Array) -> tuple[jax.Array, jax.Array]:
     """For each row, pick the other standardised row with the steepest slope; both are (d, 1)."""
     size, count = responses.shape
     slopes = xp.where(xp.eye(size, dtype=bool), 0, product(responses, predictors.T) / count)

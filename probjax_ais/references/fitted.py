@@ -1,8 +1,10 @@
-"""The reference that `infer` fits: the best of a mixture and of marginals, after a coupling."""
+"""The reference that `infer` fits: the best of a mixture and of marginals, behind some warps."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import (
@@ -13,9 +15,20 @@ from probjax_ais._jax.control import select
 from probjax_ais.population.noise import Noise
 from probjax_ais.references import mixture as mixtures
 from probjax_ais.references.coupling import Coupling, fit_coupling
+from probjax_ais.references.hierarchy import (
+    MAX_BASIS_SIZE,
+    Basis,
+    Hierarchy,
+    fit_basis,
+    fit_hierarchy,
+    guess_drivers,
+)
 from probjax_ais.references.marginals import Marginals, fit_marginals
 from probjax_ais.references.mixture import Mixture
+from probjax_ais.references.modes import no_modes
 from probjax_ais.references.pool import Pool
+from probjax_ais.references.search import MAX_SEARCH_SIZE
+from probjax_ais.references.warp import Warp
 
 # Beyond this many coordinates, no (d, d) matrix is formed.
 MAX_DENSE_SIZE = 2048
@@ -23,45 +36,108 @@ MAX_DENSE_SIZE = 2048
 _GOOD_MISFIT = 0.2
 _MIN_GAIN, _MIN_RELATIVE_GAIN = 0.05, 0.15
 _MAX_MISFIT_RATIO = 0.7
+# A hierarchy that leaves more of the scores unexplained is not worth a fit.
+_MAX_SCORE_MISFIT = 0.3
 _STEPS_AFTER_SPLIT = 2
 _MAX_FRUITLESS_SPLITS = 2
+# No part of a reference reads this far down its table of noise.
+_SPARE_ROWS = 2**20
 
 
 class FittedReference(NamedTuple):
-    """A normalised density on (d, n) matrices: `mixture` if it has parts, else `marginals`."""
+    """A normalised density on (d, n) matrices.
+
+    A draw comes from `mixture` if that has parts, else from `marginals`, and passes through
+    `coupling`, `hierarchy` and `basis`. Or, with the chance of their shares, from `modes`. A part
+    is None if there are too many coordinates for it.
+    """
 
     coupling: Coupling
     mixture: Mixture | None
     marginals: Marginals
+    hierarchy: Hierarchy | None
+    basis: Basis | None
+    modes: Mixture | None
 
     @classmethod
     def blank(cls, size: int) -> "FittedReference":
         """Return a reference to be overwritten."""
-        room = max(1, min(8, 512 // size))
-        mixture = Mixture.blank(size, room) if size <= MAX_DENSE_SIZE else None
-        return cls(Coupling.identity(size), mixture, Marginals.blank(size))
+        room, is_dense = max(1, min(8, 512 // size)), size <= MAX_DENSE_SIZE
+        return cls(
+            Coupling.identity(size),
+            Mixture.blank(size, room) if is_dense else None,
+            Marginals.blank(size),
+            Hierarchy.identity(size) if is_dense else None,
+            Basis.identity(size) if size <= MAX_BASIS_SIZE else None,
+            no_modes(size) if size <= MAX_SEARCH_SIZE else None,
+        )
+
+    @property
+    def has_modes(self) -> Any:
+        """Whether a search has added any."""
+        return np.False_ if self.modes is None else self.modes.num_parts > 0
 
     def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the log density (n,) and its gradient (d, n)."""
-        coupling, zeros = self.coupling, xp.zeros_like(columns[0])
-        is_active = coupling.is_active
-        inner, log_volume = control.cond(is_active, coupling.undo, lambda x: (x, zeros), columns)
-        values, gradients = self._call("evaluate", inner)
-        gradients = control.cond(
-            is_active, coupling.outer_scores, lambda _, g: g, columns, gradients
-        )
-        return values - log_volume, gradients
+
+        def add_modes(rest: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+            assert self.modes is not None
+            return self.modes.evaluate(columns, (rest[0] + xp.log1p(-self._mode_share), rest[1]))
+
+        rest = self._evaluate_inside(self._warps, columns)
+        return control.when(self.modes is not None and self.has_modes, add_modes, rest)
 
     def draw(self, noise: Noise) -> jax.Array:
         """Return independent draws, shape (d, n)."""
-        inner = self._call("draw", noise)
-        return control.cond(self.coupling.is_active, self.coupling.apply, lambda x: x, inner)
+
+        def add_modes(rest: jax.Array) -> jax.Array:
+            assert self.modes is not None
+            own, share = noise.fork(_SPARE_ROWS), self._mode_share
+            modes = self.modes._replace(log_shares=self.modes.log_shares - xp.log(share))
+            return xp.where(own.uniform(share.dtype) < share, modes.draw(own.skip(1)), rest)
+
+        columns = self._call("draw", noise)
+        for warp in reversed(self._warps):
+            columns = control.when(warp.is_active, warp.apply, columns)
+        return control.when(self.modes is not None and self.has_modes, add_modes, columns)
+
+    @property
+    def _warps(self) -> list[Warp]:
+        return [x for x in (self.basis, self.hierarchy, self.coupling) if x is not None]
+
+    @property
+    def _mode_share(self) -> jax.Array:
+        assert self.modes is not None
+        return xp.sum(xp.exp(self.modes.log_shares))
+
+    def _evaluate_inside(
+        self, warps: list[Warp], columns: jax.Array
+    ) -> tuple[jax.Array, jax.Array]:
+        if not warps:
+            return self._call("evaluate", columns)
+        warp, unchanged = warps[0], (columns, xp.zeros_like(columns[0]))
+        inner, log_volume = control.when(warp.is_active, lambda _: warp.undo(columns), unchanged)
+        values, scores = self._evaluate_inside(warps[1:], inner)
+        scores = control.when(warp.is_active, partial(warp.outer_scores, columns), scores)
+        return values - log_volume, scores
 
     def _call(self, method: str, argument: Any) -> Any:
         if self.mixture is None:
             return getattr(self.marginals, method)(argument)
         branches = getattr(self.mixture, method), getattr(self.marginals, method)
         return control.cond(self.mixture.num_parts > 0, *branches, argument)
+
+
+def completed[T](stored: T) -> T:
+    """Give the references in a stored pytree blanks for the parts that their release lacked."""
+
+    def complete(node: Any) -> Any:
+        if not isinstance(node, FittedReference):
+            return node
+        pairs = zip(node, node.blank(len(node.coupling.drivers)), strict=True)
+        return node._make(blank if part is None else part for part, blank in pairs)
+
+    return jax.tree.map(complete, stored, is_leaf=lambda x: isinstance(x, FittedReference))
 
 
 class Fit(NamedTuple):
@@ -92,7 +168,51 @@ class Fit(NamedTuple):
 def fit_reference(pool: Pool) -> Fit:
     """Try ever richer references until one is good, and return the best."""
     blank = FittedReference.blank(len(pool.columns))
-    best = Fit(blank, *(as_float(xp.inf),) * 2)
+    if blank.hierarchy is None:
+        return _fit_density(pool, blank)
+    drivers, rates = guess_drivers(pool)
+
+    def with_hierarchy(reference: FittedReference, shares_driver: jax.Array) -> FittedReference:
+        basis, guess = reference.basis, (drivers, rates)
+        if basis is not None:
+            basis, guess = control.when(
+                shares_driver, lambda _: fit_basis(pool, drivers, rates), (basis, guess)
+            )
+        hierarchy = fit_hierarchy(_straightened(basis, pool), *guess)
+        return reference._replace(basis=basis, hierarchy=hierarchy)
+
+    def attempt(carry: tuple[jax.Array, Fit]) -> tuple[jax.Array, Fit]:
+        """Attempt 0 has a driver for all, 1 a driver for each, and 2 no hierarchy."""
+        index, best = carry
+        warped = control.when(index < 2, partial(with_hierarchy, shares_driver=index == 0), blank)
+        inner = _straightened(warped.hierarchy, _straightened(warped.basis, pool))
+        is_hopeful = (index == 2) | (_score_misfit(inner, warped) < _MAX_SCORE_MISFIT)
+        new = control.when(is_hopeful, lambda _: _fit_density(inner, warped), _no_fit(blank))
+        new = new._replace(loss=new.loss + xp.mean(inner.logdensities - pool.logdensities))
+        return index + 1, select(new.loss < best.loss, new, best)
+
+    first = xp.where(xp.any(rates != 0), int(blank.basis is None), 2).astype(xp.int32)
+    return control.while_loop(
+        lambda carry: (carry[0] <= 2) & (carry[1].misfit > _GOOD_MISFIT),
+        attempt,
+        (first, _no_fit(blank)),
+    )[1]
+
+
+def _no_fit(blank: FittedReference) -> Fit:
+    return Fit(blank, as_float(xp.inf), as_float(xp.inf))
+
+
+def _score_misfit(inner: Pool, warped: FittedReference) -> jax.Array:
+    """Return how far the scores of the driven coordinates are from a standard normal's."""
+    assert warped.hierarchy is not None
+    errors = xp.mean((inner.scores + inner.columns) ** 2, axis=1)
+    return xp.mean(errors, where=warped.hierarchy.rates[:, 0] != 0)
+
+
+def _fit_density(pool: Pool, blank: FittedReference) -> Fit:
+    """Fit the coupling and the mixture or marginals of `blank`."""
+    best = _no_fit(blank)
     if blank.mixture is not None:
         best = _fit_mixtures(pool, best)
 
@@ -160,5 +280,5 @@ def _fit_mixtures(pool: Pool, nothing: Fit) -> Fit:
     return control.while_loop(is_open, attempt, first).best
 
 
-def _straightened(coupling: Coupling, pool: Pool) -> Pool:
-    return control.when(coupling.is_active, coupling.straighten, pool)
+def _straightened(warp: Warp | None, pool: Pool) -> Pool:
+    return pool if warp is None else control.when(warp.is_active, warp.straighten, pool)

@@ -40,8 +40,10 @@ class Mixture(NamedTuple):
         parts = Student(*(xp.zeros((room, *shape), float) for shape in shapes))
         return cls(parts, xp.zeros(room, float), xp.int32(0))
 
-    def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return the log density (n,) and its gradient (d, n)."""
+    def evaluate(
+        self, columns: jax.Array, rest: tuple[jax.Array, jax.Array] | None = None
+    ) -> tuple[jax.Array, jax.Array]:
+        """Return the log density (n,) and its gradient (d, n), with those of any `rest` added."""
 
         def add(index: jax.Array, sums: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
             values, gradients = take(self.parts, index).evaluate(columns)
@@ -51,7 +53,7 @@ class Mixture(NamedTuple):
             return total, sums[1] + share * (gradients - sums[1])
 
         nothing = xp.full_like(columns[0], -xp.inf), xp.zeros_like(columns)
-        return control.fori_loop(0, self.num_parts, add, nothing)
+        return control.fori_loop(0, self.num_parts, add, rest or nothing)
 
     def draw(self, noise: Noise) -> jax.Array:
         """Return independent draws, shape (d, n)."""

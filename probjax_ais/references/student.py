@@ -23,6 +23,49 @@ _EXACT_MISFIT = 1e-3
 _RIDGE = 1e-5
 
 
+class Gaussian(NamedTuple):
+    """The law of `mean + root @ z` for standard normal z. `log_volume` is that of the root."""
+
+    mean: jax.Array
+    root: jax.Array
+    inverse_root: jax.Array
+    log_volume: jax.Array
+
+    @classmethod
+    def standard(cls, size: int) -> "Gaussian":
+        """Return the law of z."""
+        identity = xp.eye(size, dtype=float)
+        return cls(xp.zeros(size, float), identity, identity, xp.zeros((), float))
+
+    @classmethod
+    def of(cls, columns: jax.Array, weights: jax.Array, fallback: jax.Array) -> "Gaussian":
+        """Return the law with the moments of weighted points; see `moments.covariance`."""
+        covariance = moments.covariance(columns, weights, fallback)
+        return cls(moments.mean(columns, weights), *_factor(covariance))
+
+    def place(self, whitened: jax.Array) -> jax.Array:
+        """Map (d, n) values of z to positions."""
+        return self.mean[:, None] + product(self.root, whitened)
+
+    def whiten(self, columns: jax.Array) -> jax.Array:
+        """Invert `place`."""
+        return product(self.inverse_root, columns - self.mean[:, None])
+
+    def around(self, inner: "Gaussian") -> "Gaussian":
+        """Return the law of the positions, if z follows `inner`."""
+        return Gaussian(
+            self.mean + product(self.root, inner.mean),
+            product(self.root, inner.root),
+            product(inner.inverse_root, self.inverse_root),
+            self.log_volume + inner.log_volume,
+        )
+
+    def scaled(self, log_factor: jax.Array) -> "Gaussian":
+        """Return the law with every width multiplied by a factor."""
+        factor, log_volume = xp.exp(log_factor), self.log_volume + len(self.mean) * log_factor
+        return Gaussian(self.mean, self.root * factor, self.inverse_root / factor, log_volume)
+
+
 class Student(NamedTuple):
     """The law of `mean + root @ t`, for a standard multivariate t.
 
@@ -40,6 +83,12 @@ class Student(NamedTuple):
     degrees: jax.Array
     log_peak: jax.Array
 
+    @classmethod
+    def like(cls, gaussian: Gaussian, degrees: float) -> "Student":
+        """Return the t law that has the Gaussian's mean and root."""
+        log_peak = _log_constant(degrees, len(gaussian.mean)) - gaussian.log_volume
+        return cls(*gaussian[:3], xp.asarray(degrees, log_peak.dtype), log_peak)
+
     def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the log density (n,) and its gradient (d, n)."""
         whitened = product(self.inverse_root, columns - self.mean[:, None])
@@ -50,34 +99,18 @@ class Student(NamedTuple):
         return self.log_peak - power / 2 * xp.log1p(spread), gradients
 
 
-class _Frame(NamedTuple):
-    """A Gaussian, as `Student` stores it."""
-
-    mean: jax.Array
-    root: jax.Array
-    inverse_root: jax.Array
-    log_volume: jax.Array
-
-
 def fit_student(
     pool: Pool, weights: jax.Array, fallback_variances: jax.Array
 ) -> tuple[Student, jax.Array]:
     """Fit to the weighted pool; return the law and its log density at the pool's points."""
-    covariance = moments.covariance(pool.columns, weights, fallback_variances)
-    plain = _Frame(moments.mean(pool.columns, weights), *_factor(covariance))
+    plain = Gaussian.of(pool.columns, weights, fallback_variances)
     # Whitened once, the moments that follow are well conditioned even in float32.
-    whitened = product(plain.inverse_root, pool.columns - plain.mean[:, None])
-    inner = _match_scores(whitened, product(plain.root.T, pool.scores), weights)
-    matched = _Frame(
-        plain.mean + product(plain.root, inner.mean),
-        product(plain.root, inner.root),
-        product(inner.inverse_root, plain.inverse_root),
-        plain.log_volume + inner.log_volume,
-    )
+    whitened = plain.whiten(pool.columns)
+    inner = match_scores(whitened, product(plain.root.T, pool.scores), weights)
+    matched = plain.around(inner)
 
     # Scores mislead at the edge of a support, so the positions' own fit competes.
-    rewhitened = product(inner.inverse_root, whitened - inner.mean[:, None])
-    squares = xp.stack([sum_rows(whitened**2), sum_rows(rewhitened**2)])
+    squares = xp.stack([sum_rows(whitened**2), sum_rows(inner.whiten(whitened) ** 2)])
     volumes = xp.stack([plain.log_volume, matched.log_volume])
     choice, scale, degrees, log_peak, logdensities = _fit_tails(pool, weights, squares, volumes)
     frame = control.select(choice == 1, matched, plain)
@@ -91,7 +124,7 @@ def _factor(covariance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     return root, inverse, xp.sum(xp.log(xp.diag(root)))
 
 
-def _match_scores(columns: jax.Array, scores: jax.Array, weights: jax.Array) -> _Frame:
+def match_scores(columns: jax.Array, scores: jax.Array, weights: jax.Array) -> Gaussian:
     """Solve `S G S = C`, for the covariances C of centred positions and G of scores.
 
     For a Gaussian target, d + 1 points from anywhere make it exact.
@@ -104,7 +137,7 @@ def _match_scores(columns: jax.Array, scores: jax.Array, weights: jax.Array) -> 
     root = product(root, vectors * stretch)
     mean = product(root, product(root.T, moments.mean(scores, weights)))
     inverse = product((vectors / stretch).T, inverse)
-    return _Frame(mean, root, inverse, log_volume + xp.sum(xp.log(stretch)))
+    return Gaussian(mean, root, inverse, log_volume + xp.sum(xp.log(stretch)))
 
 
 def _fit_tails(
@@ -133,6 +166,11 @@ def _fit_tails(
     return frame, scale, degrees[row], peaks[frame, row], logdensities[frame, row]
 
 
+def _log_constant(degrees: float, size: int) -> float:
+    log_gammas = math.lgamma((degrees + size) / 2) - math.lgamma(degrees / 2)
+    return log_gammas - size / 2 * math.log(degrees * math.pi)
+
+
 def _tables(size: int) -> np.ndarray:
     """For each of the degrees: itself, its log constant, its scale's offset, and if it is safe."""
 
@@ -140,9 +178,8 @@ def _tables(size: int) -> np.ndarray:
         return (math.lgamma(1.0001 * x) - math.lgamma(0.9999 * x)) / (2e-4 * x)
 
     def row(v: float) -> tuple[float, ...]:
-        log_gammas = math.lgamma((v + size) / 2) - math.lgamma(v / 2)
         is_safe = size > 256 if v == _DEGREES[-1] else v <= 4 * size + 16
         offset = digamma(v / 2) - digamma(size / 2) - math.log(v)
-        return v, log_gammas - size / 2 * math.log(v * math.pi), offset, is_safe
+        return v, _log_constant(v, size), offset, is_safe
 
     return np.array(list(map(row, _DEGREES))).T

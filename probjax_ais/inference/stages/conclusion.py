@@ -1,7 +1,7 @@
 """The last stage: from the final round, and the masses that were measured, to the result."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 
@@ -16,6 +16,7 @@ from probjax_ais.inference.result import Inference, Traits
 from probjax_ais.inference.stages.masses import Mass, goal_given
 from probjax_ais.inference.stages.setup import Sample
 from probjax_ais.inference.state import Estimation
+from probjax_ais.references.search import reach_of
 
 _MAX_PRIOR_DRAWS = 256
 
@@ -41,12 +42,15 @@ def sum_up(
             prior = prior.rounded(within=xp.minimum(xp.sqrt(variance), goal.tolerance / 2))
         variance = variance + xp.where(origin == Origin.PRIOR, 0, prior.stderr**2)
     log_evidence = last.log_evidence(goal_given(goal, prior, own))
-    stderr = xp.sqrt(variance + (xp.finfo(log_evidence.dtype).eps * log_evidence) ** 2)
+    rounding = xp.maximum(
+        last.findings.rounding, xp.finfo(log_evidence.dtype).eps * xp.abs(log_evidence)
+    )
+    stderr = xp.sqrt(variance + rounding**2)
 
     lacks_gradient = problem.using_gradient(last.findings.has_gradient).lacks_gradient
     rounds = Round(last.route, last.num_batches), prior and prior.round, own and own.round
     particles, loglikelihoods = runs.draws
-    unknown: Any = None
+    search, unknown = last.findings.search, cast(Any, None)
     return Inference(
         particles=particles,
         loglikelihoods=loglikelihoods,
@@ -60,6 +64,7 @@ def sum_up(
         nan_share=last.findings.nan_share,
         offender=runs.health.offender,
         traits=unknown,
+        search_reach=reach_of(0 if search is None else search.num_draws),
     )
 
 
@@ -73,7 +78,7 @@ def in_users_terms(
     for checked in filter(None, (own, sample)):
         offender = select(checked.status == Status.OK, offender, checked.offender)
     declared = zip(law.supports, jax.tree.leaves(problem.anchor), strict=True)
-    supports = tuple(support for support, leaf in declared if leaf.size)
+    supports = tuple(None if s and s.kind == "found" else s for s, leaf in declared if leaf.size)
     count = min(_MAX_PRIOR_DRAWS, len(free.loglikelihoods))
     draws, logdensities = jax.tree.map(lambda x: x[:count], (sample.draws, sample.logdensities))
     draws, log_volumes = law.constrain(draws, count)
@@ -81,5 +86,7 @@ def in_users_terms(
         free,
         particles=law.constrain(free.particles, len(free.loglikelihoods))[0],
         offender=offender,
-        traits=Traits(supports, free.plan.lacks_gradient, draws, logdensities - log_volumes),
+        traits=Traits(
+            supports, free.plan.lacks_gradient, draws, logdensities - log_volumes, xp.array(False)
+        ),
     )

@@ -11,6 +11,7 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.route import Route
 from probjax_ais.inference.state import Estimation
 from probjax_ais.references.fitted import Fit, fit_reference
+from probjax_ais.references.mixture import Mixture
 from probjax_ais.references.pool import Pool
 
 # What AIS costs for each of its evaluations, beside a plain weight.
@@ -28,13 +29,14 @@ def learn_reference(problem: Problem, state: Estimation) -> Estimation:
     new, old = fit_reference(opened), Fit.of(None, pool, problem.source_at(route.source, pool))
     may_replace = (history.refinements_left > 0) | (history.min_steps > 0)
     adopts = xp.isfinite(new.loss) & (is_first | repairs | (new.replaces(old) & may_replace))
-    source = select(adopts, Source(xp.int32(Origin.FITTED), new.reference, middles), route.source)
+    reference = new.reference._replace(modes=_modes_around(problem, route.source, middles))
+    source = select(adopts, Source(xp.int32(Origin.FITTED), reference, middles), route.source)
 
     plain = state.runs.weights
     annealing_cost = _COST_OF_ANNEALING * route.cost(problem) / problem.num_particles
     stays_plain = plain.is_trusted & (plain.variance < annealing_cost)
     is_harder = route.schedule.length > _HANDICAP_OF_PRIOR * state.findings.prior_length
-    prior_wins = ~adopts & ~repairs & (is_first | (~stays_plain & is_harder))
+    prior_wins = ~adopts & ~repairs & (is_first | (~stays_plain & is_harder & ~reference.has_modes))
     origin = xp.where(prior_wins, xp.int32(Origin.PRIOR), source.origin)
     is_plain = (adopts | stays_plain | prior_wins) & ~repairs
     return state._replace(
@@ -48,6 +50,16 @@ def learn_reference(problem: Problem, state: Estimation) -> Estimation:
             prefers_prior=prior_wins,
         ),
     )
+
+
+def _modes_around(problem: Problem, source: Source, middles: jax.Array) -> Mixture | None:
+    """Return the modes that the search has added, on the turn of each circle about `middles`."""
+    assert source.fitted is not None
+    modes, circles = source.fitted.modes, problem.prior.circles(problem.layout)
+    if modes is None or circles is None:
+        return modes
+    means = wrap(modes.parts.mean.T, middles, circles[1]).T
+    return modes._replace(parts=modes.parts._replace(mean=means))
 
 
 def _open_circles(problem: Problem, pool: Pool) -> tuple[Pool, jax.Array]:

@@ -62,6 +62,7 @@ def first_params(problem: Problem, draws: PyTree) -> PyTree:
 
 def run_pilot(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> Estimation:
     """Anneal from the draws that the last round weighed, or in a repair move those it chose."""
+    problem = state.findings.applied_to(problem)
     source, history, is_due = state.route.source, state.history, is_due_in(state)
     # Under vmap, a member that needs no pilot must give the others nothing to wait for.
     budget = xp.where(is_due, _SHARE_OF_BUDGET * (goal.budget - state.spent), 0)

@@ -1,19 +1,23 @@
 """The end of a round: noting what its runs have shown, and asking the policy for the next."""
 
 import jax
+import numpy as np
 
 from probjax_ais._jax.arrays import xp
-from probjax_ais._jax.control import when
+from probjax_ais._jax.control import select, when
 from probjax_ais.core.status import Status
 from probjax_ais.inference import policy
 from probjax_ais.inference.paths import Origin
+from probjax_ais.inference.penalty import Penalty
 from probjax_ais.inference.policy import Goal, Order, Outcome, Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population import moments, weights
+from probjax_ais.population.particles import take
 
 # The most places in the pool that independent runs from the prior may take.
 _SHARE_OF_PRIOR_RUNS = 0.25
+_NUM_ROUNDING_PROBES = 256
 
 
 def note_findings(problem: Problem, goal: Goal, state: Estimation) -> Estimation:
@@ -28,14 +32,47 @@ def note_findings(problem: Problem, goal: Goal, state: Estimation) -> Estimation
     if problem.allows_references:
         is_due = state.needs_coverage & ~state.is_at(Stage.DONE)
         prior_runs = when(is_due, lambda old: old.compared_with(problem, source), prior_runs)
+    search = findings.search and findings.search._replace(
+        has_news=findings.search.has_news & state.is_at(Stage.DONE)
+    )
     lowest = xp.min(runs.kept.loglikelihoods)
     findings = findings._replace(
         prior_runs=prior_runs,
+        search=search,
         log_floor=xp.fmax(findings.log_floor, state.log_evidence(goal) + xp.log(shortfall)),
         nan_share=xp.where(from_prior, runs.health.nan_share, findings.nan_share),
         lowest_loglikelihood=xp.minimum(findings.lowest_loglikelihood, lowest),
     )
     return state._replace(findings=findings)
+
+
+def measure_rounding(problem: Problem, state: Estimation) -> Estimation:
+    """Find out how far rounding moves the log posterior at the last round's draws."""
+    draws, loglikelihoods = state.runs.draws
+    draws = take(draws, np.arange(_NUM_ROUNDING_PROBES) % len(loglikelihoods))
+    rounding = problem.model.rounding_error(draws, problem.anchor)
+    return state._replace(findings=state.findings._replace(rounding=rounding))
+
+
+def has_new_penalty(problem: Problem, state: Estimation) -> jax.Array:
+    """Whether the first round has met a huge finite number that stands for zero."""
+    is_first = (state.history.num_rounds == 0) & state.is_at(Stage.PROBE) & problem.has_likelihood
+    is_sound = state.runs.health.status == Status.OK
+    return is_first & is_sound & (Penalty.of(state.runs.kept.loglikelihoods).floor > -xp.inf)
+
+
+def heed_penalty(is_new: jax.Array, state: Estimation) -> Estimation:
+    """Start again under a new floor, or without one that has left nothing."""
+    is_empty = state.is_at(Stage.DONE) & (state.runs.weights.total == 0)
+    lifts = is_empty & state.findings.penalty.is_tentative & (state.runs.health.status == Status.OK)
+    penalty = select(is_new, Penalty.of(state.runs.kept.loglikelihoods), Penalty.none())
+    again = state._replace(
+        stage=xp.int32(Stage.PROBE),
+        num_batches=xp.int32(2),
+        findings=state.findings._replace(penalty=penalty),
+        history=state.history._replace(num_rounds=state.history.num_rounds + 1),
+    )
+    return select(is_new | lifts, again, state)
 
 
 def pool_prior_runs(key: jax.Array, state: Estimation) -> Estimation:
@@ -56,23 +93,28 @@ def pool_prior_runs(key: jax.Array, state: Estimation) -> Estimation:
 
 def order_next_round(problem: Problem, goal: Goal, state: Estimation) -> Estimation:
     """Set the stage, route and size of the next round."""
-    route, runs = state.route, state.runs
+    route, runs, search = state.route, state.runs, state.findings.search
+    left_over = xp.sqrt(xp.maximum(goal.tolerance**2 - state.findings.rounding**2, 0))
     outcome = Outcome(
         order=Order(state.stage, route.source.origin, route.num_steps, state.num_batches),
         weights=runs.weights,
         num_live=runs.num_live,
         spent=state.spent,
         verdict=state.verdict(goal),
-        has_failed=runs.health.status != Status.OK,
+        has_failed=(runs.health.status != Status.OK) | (search is not None and search.is_crowded),
         is_doubted=state.doubt(goal) != Status.OK,
         may_repair=state.needs_coverage,
         has_uncovered=xp.any(state.findings.prior_runs.uncovered(runs)),
+        lacks_modes=state.lacks_modes,
         has_likelihood=problem.has_likelihood,
         has_own_reference=problem.own is not None,
         num_particles=problem.num_particles,
     )
     order, history = policy.decide(
-        outcome, state.history, goal, lambda steps: route._replace(num_steps=steps).cost(problem)
+        outcome,
+        state.history,
+        goal._replace(tolerance=left_over),
+        lambda steps: route._replace(num_steps=steps).cost(problem),
     )
     stage, origin, num_steps, num_batches = map(xp.asarray, order)
     route = route._replace(source=route.source._replace(origin=origin), num_steps=num_steps)

@@ -18,7 +18,6 @@ from probjax_ais.population import particles as population
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise, fork
 from probjax_ais.population.resampling import systematic
-from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import ais
 from probjax_ais.tempering.scheduled import tolerating_idle_moves
 from probjax_ais.tempering.state import SamplerState
@@ -40,7 +39,7 @@ def send(
     for_now = xp.fmin(count, affordable).astype(xp.int32)
 
     is_light = problem.is_light(state.spent + count * cost)
-    problem = problem.using_gradient(state.findings.has_gradient)
+    problem = state.findings.applied_to(problem)
     runs = (_add_batches if is_light else _add_compiled)(key, problem, route, for_now, runs)
 
     is_sending = (runs.weights.num_batches < count) & (runs.health.status == Status.OK)
@@ -82,7 +81,7 @@ def _weigh(
 ) -> tuple[Ends, Health]:
     sampler = problem.sampler(ais, route.source, num_mcmc_steps=0)
     state = _screen(problem, route, sampler.refresh(draws))
-    return _read(problem, sampler, sampler.reweight(state, as_float(1)), xp.nan)
+    return _read(problem, sampler.reweight(state, as_float(1)), xp.nan)
 
 
 def _anneal(
@@ -101,7 +100,7 @@ def _anneal(
 
     first = xp.int32(0), _screen(problem, route, sampler.refresh(draws)), as_float(xp.nan)
     _, state, acceptance_rate = control.while_loop(is_open, step, first)
-    return _read(problem, sampler, state, acceptance_rate)
+    return _read(problem, state, acceptance_rate)
 
 
 def _screen(problem: Problem, route: Route, state: SamplerState) -> SamplerState:
@@ -118,15 +117,12 @@ def _screen(problem: Problem, route: Route, state: SamplerState) -> SamplerState
     )
 
 
-def _read(
-    problem: Problem, sampler: Sampler, state: SamplerState, acceptance_rate: ArrayLike
-) -> tuple[Ends, Health]:
+def _read(problem: Problem, state: SamplerState, acceptance_rate: ArrayLike) -> tuple[Ends, Health]:
     assert state.cache is not None
     values, log_weights = state.cache.evaluation.values, state.raw_log_weights
     ends = Ends(state.particles, log_weights, values[1], values[-1], problem.pool_of(state))
-    is_imprecise = sampler.finalize(state).status == Status.PRECISION_LOST
     status, offender = unless_zero(state.status), state.bookkeeping.offender
-    return ends, Health(status, offender, state.nan_share, is_imprecise, as_float(acceptance_rate))
+    return ends, Health(status, offender, state.nan_share, as_float(acceptance_rate))
 
 
 def _add(

@@ -1,0 +1,79 @@
+"""Measuring how far rounding moves a log density, by evaluating it with its last bits changed.
+
+Rounding errors grow where numbers cancel or wrap round. So the operands of those operations get
+an error of one unit in the last place, and so do the particles.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
+
+from probjax_ais._jax.arrays import xp
+from probjax_ais._jax.rewriting import calling, rewrite, rewrite_inside
+from probjax_ais.core.pytrees import PyTree
+from probjax_ais.population.particles import count, map_particles, where
+
+# In nats. With more, the density is not the user's, whatever the accuracy that was asked for.
+MAX_ROUNDING = 0.1
+# The root mean square of a real rounding error, in units in the last place.
+_REAL_ERROR = 0.3
+# Numbers within this factor of the smallest show that others underflow.
+_UNDERFLOW_MARGIN = 1e4
+_AMPLIFIERS = "add", "sub", "rem", "sin", "cos", "tan", "log", "log1p"
+
+
+def evaluate_perturbed(
+    logdensity: Callable[[PyTree], jax.Array], particles: PyTree, batch_size: int | None
+) -> jax.Array:
+    """Return the log density at n particles under other rounding errors, shape (n,)."""
+
+    def perturbed(position: PyTree) -> jax.Array:
+        program = rewrite(jax.make_jaxpr(logdensity)(position), _perturb)
+        return jaxpr_as_fun(program)(*jax.tree.leaves(position))[0]
+
+    def neighbours(direction: float) -> PyTree:
+        return jax.tree.map(
+            lambda x: jnp.nextafter(x, x * direction) if _is_rounded(x) else x, particles
+        )
+
+    is_even = jnp.arange(count(particles)) % 2 == 0
+    return map_particles(perturbed, where(is_even, neighbours(0), neighbours(2)), batch_size)
+
+
+def rounding_error(values: jax.Array, perturbed: jax.Array) -> jax.Array:
+    """Return the typical error of a log density, from both evaluations at its own draws."""
+    errors = xp.where(xp.isfinite(values), xp.fmin(xp.abs(perturbed - values), 1), 0)
+    return _REAL_ERROR * xp.sqrt(xp.mean(errors**2))
+
+
+def _perturb(equation: JaxprEqn) -> JaxprEqn:
+    if equation.primitive is primitives.while_p:  # It might never end.
+        return equation
+    if equation.primitive.name in _AMPLIFIERS and _is_rounded(equation.outvars[0].aval):
+        params = tuple(equation.params.items())
+        return calling(equation, partial(_with_errors, equation.primitive, params))
+    return rewrite_inside(equation, _perturb)
+
+
+def _is_rounded(array: Any) -> bool:
+    return array.dtype in (jnp.float32, jnp.float64)
+
+
+@partial(jax.jit, static_argnums=(0, 1))
+def _with_errors(primitive: Any, params: tuple[Any, ...], *operands: jax.Array) -> jax.Array:
+    first, *rest = map(_flip_last_bit, operands)
+    if primitive.name == "log":
+        first += _UNDERFLOW_MARGIN * jnp.finfo(first.dtype).tiny
+    return primitive.bind(first, *rest, **dict(params))
+
+
+def _flip_last_bit(x: jax.Array) -> jax.Array:
+    """Small whole numbers are taken to be exact, and so are those whose last bits are all zero."""
+    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
+    is_whole = (x == jax.lax.floor(x)) & (jax.lax.abs(x) < 0.5 / jnp.finfo(x.dtype).eps)
+    is_rounded = ((bits & 15) != 0) & ~is_whole
+    return jax.lax.bitcast_convert_type(bits ^ is_rounded.astype(bits.dtype), x.dtype)

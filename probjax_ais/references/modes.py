@@ -1,0 +1,139 @@
+"""Giving each peak that a sampler's source lacks, and that has mass, a t law of its own."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from probjax_ais._jax import control
+from probjax_ais._jax.arrays import as_float, product, set_at, xp
+from probjax_ais._jax.control import select
+from probjax_ais.population import moments, weights
+from probjax_ais.population.fusion import sum_rows
+from probjax_ais.population.noise import Noise, fork
+from probjax_ais.population.particles import take
+from probjax_ais.references.mixture import Mixture
+from probjax_ais.references.pool import Pool
+from probjax_ais.references.search import Peaks
+from probjax_ais.references.student import Gaussian, Student, match_scores
+
+# Maps positions (d, n) to the target there, and to whether the sampler never goes there, (n,).
+type Survey = Callable[[jax.Array], tuple[Pool, jax.Array]]
+
+_NUM_ROUNDS, _MAX_FRUITLESS = 5, 3
+# A mode with less of the known mass than this is left out.
+_LEAST_MASS = 0.002
+_LEAST_SHARE, _LARGEST_SHARE = 0.05, 0.8
+# The logs of the least and the largest width of a mode, beside that of the known ones.
+_LOG_WIDTHS = -14.0, 1.0
+
+
+class Cover(NamedTuple):
+    """The modes that were added, whether others found no room, and the batches evaluated."""
+
+    modes: Mixture
+    is_crowded: jax.Array
+    num_batches: jax.Array
+
+
+class _Attempts(NamedTuple):
+    cover: Cover
+    promises: jax.Array  # Each peak's rough mass, or -inf once it has been seen to.
+    log_mass: jax.Array
+    num_fruitless: jax.Array
+
+
+def no_modes(size: int) -> Mixture:
+    """Return room for modes. Their shares sum to less than 1, and the rest is the source's."""
+    blank = Mixture.blank(size, max(2, min(16, 512 // size)))
+    return blank._replace(log_shares=blank.log_shares - xp.inf)
+
+
+def cover(
+    key: jax.Array,
+    survey: Survey,
+    peaks: Peaks,
+    known: Gaussian,
+    log_mass: jax.Array,
+    max_batches: jax.Array,
+) -> Cover:
+    """Weigh the most promising peaks in turn. The `known` part of the target has `log_mass`."""
+    size, width = peaks.columns.shape
+    modes = no_modes(size)
+
+    def is_open(state: _Attempts) -> jax.Array:
+        is_hopeful = (xp.max(state.promises) > -xp.inf) & (state.num_fruitless < _MAX_FRUITLESS)
+        is_affordable = state.cover.num_batches + _NUM_ROUNDS <= max_batches
+        return is_hopeful & is_affordable & ~state.cover.is_crowded
+
+    def attempt(state: _Attempts) -> _Attempts:
+        (modes, _, num_batches), chosen = state.cover, xp.argmax(state.promises)
+        start = known._replace(mean=take(peaks.columns, chosen, axis=-1))
+        local, log_mass = _weigh_mode(fork(key, num_batches), survey, start, width)
+        matters = log_mass > state.log_mass + math.log(_LEAST_MASS)
+        has_room = modes.num_parts < len(modes.log_shares)
+        total = xp.where(matters, xp.logaddexp(state.log_mass, log_mass), state.log_mass)
+        share = xp.clip(xp.exp(log_mass - total), _LEAST_SHARE, _LARGEST_SHARE)
+        modes = select(matters & has_room, _with_part(modes, local, share), modes)
+        is_same = sum_rows(local.whiten(peaks.columns) ** 2) < size + 9
+        return _Attempts(
+            Cover(modes, matters & ~has_room, num_batches + _NUM_ROUNDS),
+            xp.where(is_same | (xp.arange(width) == chosen), -xp.inf, state.promises),
+            total,
+            state.num_fruitless + ~matters,
+        )
+
+    zero, promises = xp.int32(0), xp.where(xp.isnan(peaks.log_masses), -xp.inf, peaks.log_masses)
+    first = _Attempts(Cover(modes, xp.array(False), zero), promises, as_float(log_mass), zero)
+    return control.while_loop(is_open, attempt, first).cover
+
+
+class _Guess(NamedTuple):
+    """A Gaussian, with the mass that its draws found where the sampler never goes."""
+
+    gaussian: Gaussian
+    log_mass: jax.Array
+    ess: jax.Array
+
+
+def _weigh_mode(
+    key: jax.Array, survey: Survey, start: Gaussian, width: int
+) -> tuple[Gaussian, jax.Array]:
+    """Find the width of the peak at the mean of `start`, then its shape from scores."""
+    size, log_widths = len(start.mean), as_float(np.linspace(*_LOG_WIDTHS, width))
+
+    def refine(index: jax.Array, carry: tuple[Gaussian, _Guess]) -> tuple[Gaussian, _Guess]:
+        old, best = carry
+        normals = Noise.of(fork(key, index), width).normal(size, old.mean.dtype)
+        offsets = normals * xp.where(index == 0, xp.exp(log_widths), 1)
+        points, is_missed = survey(old.place(offsets))
+        is_missed &= xp.isfinite(points.logdensities)
+
+        squares = sum_rows(normals**2)
+        is_within = points.logdensities > points.logdensities[0] - squares / 2
+        scaled = old.scaled(take(log_widths, xp.minimum(xp.sum(is_within), width - 1)))
+        shares = as_float(is_missed)
+        centre = moments.mean(offsets, shares)
+        inner = match_scores(offsets - centre[:, None], product(old.root.T, points.scores), shares)
+        matched = old.around(inner._replace(mean=inner.mean + centre))
+
+        log_peak = -old.log_volume - size / 2 * math.log(2 * math.pi)
+        log_weights = xp.where(is_missed, points.logdensities - log_peak + squares / 2, -xp.inf)
+        log_mass = weights.log_sum(log_weights)[0] - math.log(width)
+        guess = _Guess(old, log_mass, xp.where(index == 0, 0, weights.ess(log_weights)))
+        return select(index == 0, scaled, matched), select(guess.ess > best.ess, guess, best)
+
+    first = start, _Guess(start, as_float(-xp.inf), as_float(0))
+    return control.fori_loop(0, _NUM_ROUNDS, refine, first)[1][:2]
+
+
+def _with_part(modes: Mixture, gaussian: Gaussian, share: jax.Array) -> Mixture:
+    index = xp.minimum(modes.num_parts, len(modes.log_shares) - 1)
+    part = Student.like(gaussian, degrees=len(gaussian.mean) + 3)
+    return Mixture(
+        jax.tree.map(lambda rows, row: set_at(rows, index, row), modes.parts, part),
+        set_at(modes.log_shares + xp.log1p(-share), index, xp.log(share)),
+        modes.num_parts + 1,
+    )
