@@ -4,6 +4,7 @@ import argparse
 import re
 import warnings
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -29,10 +30,10 @@ def runs_of(family: str, options: argparse.Namespace) -> Iterator[Run]:
         model = drawn.model
         for seed in range(options.seeds):
             arguments = jax.random.key(options.seeds * index + seed), *model[:2], model.sample_one
-            elapsed, result = seconds(pa.infer, *arguments, throw=False)
+            elapsed, result = seconds(partial(pa.infer, throw=False), *arguments)
             run = Run(
                 is_ok=result.status == pa.Status.OK,
-                is_in_reach=drawn.rarest_mode >= getattr(result, "search_reach", 5e-5),
+                is_in_reach=drawn.rarest_mode >= result.search_reach,
                 error=float(result.log_evidence) - model.log_evidence,
                 stderr=float(result.log_evidence_stderr),
                 is_float64=result.log_evidence.dtype == np.float64,

@@ -139,7 +139,7 @@ def call_often(
     Without `optimize`, LLVM skips its slowest passes.
     """
     leaves, structure = jax.tree.flatten(arrays)
-    key = function, Identity(first), structure, *((x.shape, x.dtype) for x in leaves)
+    key = function, Identity(first), structure, _is_wide(), *((x.shape, x.dtype) for x in leaves)
     assert _snapshot.traces is not None
     if key not in _snapshot.traces:
         with on_host(False):
@@ -175,6 +175,11 @@ def _prepare(
     return program.function, [*numbers, *(data[i][j] for i, j in program.sources)], codes
 
 
+def _is_wide() -> bool:
+    """One snapshot may span both precisions."""
+    return jax.config.values["jax_enable_x64"]
+
+
 def _fetch(tree: PyTree) -> PyTree:
     return jax.tree.map(np.asarray, tree)
 
@@ -191,7 +196,7 @@ def _stage(codes: tuple[UserCode, ...], call: Call) -> Staged:
     # The same object may have another slot in another program.
     arguments = call.arguments.fill([0] * len(call.arguments.types))
     resolved = Signature.of(recording.without_slots(arguments, codes))[0]
-    key = call._replace(arguments=resolved._replace(types=call.arguments.types))
+    key = call._replace(arguments=resolved._replace(types=call.arguments.types)), _is_wide()
     if key not in traces:
         traces[key] = call.stage(codes)
     return traces[key]

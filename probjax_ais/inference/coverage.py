@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import jax
+from jax.typing import ArrayLike
 
 from probjax_ais._jax.arrays import xp
 from probjax_ais._jax.control import select
@@ -53,12 +54,13 @@ class PriorRuns(NamedTuple):
         log_ratios = self.pool.logdensities - problem.source_at(source, self.pool)
         return self._replace(log_ratios=log_ratios)
 
-    def cast_doubt(self, runs: Runs) -> jax.Array:
+    def cast_doubt(self, runs: Runs, have_others_arrived: ArrayLike) -> jax.Array:
         """Whether too few have reached the posterior, or one has where `runs` never went."""
         floor = _below_mean(runs, _ARRIVED)
         arrived = self.loglikelihoods >= floor
         # There are no likelihoods while a mass is measured.
         are_few = ~xp.isnan(floor) & (xp.sum(arrived) < _MIN_ARRIVALS)
+        are_few &= xp.logical_not(have_others_arrived)
         return are_few | xp.any(arrived & self.uncovered(runs))
 
     def uncovered(self, runs: Runs) -> jax.Array:

@@ -172,11 +172,12 @@ def decide(
     trial = stop._replace(stage=Stage.TRIAL)
     fit = (Stage.PROBE, Origin.OWN) if last.has_own_reference else (Stage.FIT, Origin.PRIOR)
     pilot = xp.where(from_prior, Stage.EXPLORE, Stage.REFINE)
+    precedes_pilot = (stage == Stage.PROBE) & from_prior & (history.num_explorations > 0)
     for_modes = xp.where(history.num_explorations > 0, Stage.FIT, Stage.EXPLORE)
     for_modes = xp.where(origin == Origin.FITTED, Stage.TRIAL, for_modes)
     order = _first_that_applies(
         (_is_over(last, history, goal), stop),
-        (last.lacks_modes, Order(for_modes, origin, 0, 2)),
+        (last.lacks_modes & ~precedes_pilot, Order(for_modes, origin, 0, 2)),
         (lacks_starts & ~is_barren, stop._replace(stage=Stage.PROBE, num_batches=4 * size)),
         (goes_on_to_fit, Order(*fit, 0, 2)),
         (needs_repair, stop._replace(stage=Stage.REPAIR)),

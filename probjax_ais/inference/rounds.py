@@ -62,8 +62,7 @@ def solve(
     def judge(key: jax.Array, state: Estimation) -> Estimation:
         # 4. The estimate is checked against the earlier rounds, and for rounding.
         state = review.note_findings(problem, goal, state)
-        is_telling = state.is_at(Stage.EXPLORE, Stage.FINAL) & problem.has_likelihood
-        state = _when(is_telling, partial(review.measure_rounding, problem), state)
+        state = review.measure_rounding(problem, state.is_at(Stage.EXPLORE, Stage.FINAL), state)
         if problem.allows_references:
             state = _when(state.is_at(Stage.EXPLORE), partial(review.pool_prior_runs, key), state)
         # 5. Once, a search looks for modes that no run has visited.
@@ -87,8 +86,7 @@ def replay(
     """Like `solve`, for one frozen round."""
 
     def finish(state: Estimation) -> Estimation:
-        is_telling = ~state.is_at(Stage.DONE) & problem.has_likelihood
-        state = _when(is_telling, partial(review.measure_rounding, problem), state)
+        state = review.measure_rounding(problem, ~state.is_at(Stage.DONE), state)
         return review.note_findings(problem, goal, state)._replace(stage=xp.int32(Stage.DONE))
 
     limit = state.num_evaluations(problem) + allowance

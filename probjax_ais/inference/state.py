@@ -27,6 +27,7 @@ class Search(NamedTuple):
         num_draws: Of the prior, that it has screened.
         is_settled: Whether the peaks have been weighed.
         has_news: Whether it has found something that the last round did not know of.
+        has_arrived: Whether many of its climbs have reached the posterior that was known.
         is_crowded: Whether a reference has no room for all the modes that it found.
     """
 
@@ -34,6 +35,7 @@ class Search(NamedTuple):
     num_draws: jax.Array
     is_settled: jax.Array
     has_news: jax.Array
+    has_arrived: jax.Array
     is_crowded: jax.Array
 
     @classmethod
@@ -42,7 +44,7 @@ class Search(NamedTuple):
         if not problem.allows_search:
             return None
         nowhere, no = Pool.blank(problem.layout.size, problem.num_particles), xp.array(False)
-        return cls(Peaks(*nowhere[:2]), as_float(0), no, no, no)
+        return cls(Peaks(*nowhere[:2]), as_float(0), no, no, no, no)
 
 
 class Findings(NamedTuple):
@@ -167,7 +169,10 @@ class Estimation(NamedTuple):
     def doubt(self, goal: Goal) -> jax.Array:
         """Return a status for what other rounds say against the last one's estimate."""
         highest = self.log_evidence(goal) + 4 * self.runs.weights.stderr
-        is_unexplored = self.findings.prior_runs.cast_doubt(self.runs)
+        search = self.findings.search
+        is_unexplored = self.findings.prior_runs.cast_doubt(
+            self.runs, search is not None and search.has_arrived
+        )
         return first_failure(
             {
                 Status.ROUTES_DISAGREE: highest < self.findings.log_floor,

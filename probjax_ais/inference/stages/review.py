@@ -46,11 +46,15 @@ def note_findings(problem: Problem, goal: Goal, state: Estimation) -> Estimation
     return state._replace(findings=findings)
 
 
-def measure_rounding(problem: Problem, state: Estimation) -> Estimation:
+def measure_rounding(problem: Problem, is_wanted: jax.Array, state: Estimation) -> Estimation:
     """Find out how far rounding moves the log posterior at the last round's draws."""
-    draws, loglikelihoods = state.runs.draws
-    draws = take(draws, np.arange(_NUM_ROUNDING_PROBES) % len(loglikelihoods))
-    rounding = problem.model.rounding_error(draws, problem.anchor)
+
+    def measure(_: jax.Array) -> jax.Array:
+        places = np.arange(_NUM_ROUNDING_PROBES) % len(state.runs.draws[1])
+        return problem.model.rounding_error(take(state.runs.draws[0], places), problem.anchor)
+
+    is_due = is_wanted & problem.has_likelihood & (state.runs.weights.total > 0)
+    rounding = when(is_due, measure, state.findings.rounding)
     return state._replace(findings=state.findings._replace(rounding=rounding))
 
 

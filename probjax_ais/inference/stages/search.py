@@ -11,6 +11,7 @@ from probjax_ais.inference.paths import Origin
 from probjax_ais.inference.policy import Goal, Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.state import Estimation
+from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise, fork
 from probjax_ais.references import modes, search
 from probjax_ais.references.pool import Pool
@@ -18,6 +19,8 @@ from probjax_ais.references.student import Gaussian
 
 # In nats: how much worse the source must cover a point than any end of its own runs.
 _MARGIN = 1.0
+# As for runs from the prior, but up to four climbs may share a start.
+_MIN_ARRIVALS = 32
 # Of the budget that is left, for screening. The climbs take at most five times as much.
 _SHARE_OF_BUDGET = 1 / 8
 
@@ -64,7 +67,9 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
     found, cost = control.when(found.num_draws == 0, find_peaks, (found, xp.int32(0)))
 
     columns = path.onto_turn(found.peaks.columns)
-    log_masses = xp.where(survey(columns)[1], found.peaks.log_masses, -xp.inf)
+    summits, is_missed = survey(columns)
+    typical = weights.average(runs.kept.pool.logdensities, weights.relative(runs.kept.log_weights))
+    log_masses = xp.where(is_missed, found.peaks.log_masses, -xp.inf)
     # Until the first pilot, the prior's mass is unknown, and no reference is there to add to.
     can_weigh = state.history.num_explorations > 0
     log_mass = state.log_evidence(goal) - goal.log_offsets[Origin.FITTED]
@@ -75,6 +80,7 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
     found = found._replace(
         is_settled=can_weigh | ~has_lead,
         has_news=xp.where(can_weigh, cover.modes.num_parts > 0, has_lead),
+        has_arrived=xp.sum(summits.logdensities >= typical) >= _MIN_ARRIVALS,
         is_crowded=cover.is_crowded,
     )
     source = source._replace(fitted=source.fitted._replace(modes=cover.modes))
@@ -87,5 +93,5 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
 
 def _shape_of(draws: jax.Array, num_effective: jax.Array) -> Gaussian:
     """Repeated draws must not pass for evidence of a correlation."""
-    weights = as_float(xp.arange(draws.shape[1]) < xp.maximum(num_effective, 8))
-    return Gaussian.of(draws, weights, xp.ones(()))
+    is_used = xp.arange(draws.shape[1]) < xp.maximum(num_effective, 8)
+    return Gaussian.of(draws, as_float(is_used), xp.ones(()))
