@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
 
 from probjax_ais._jax.arrays import xp
 from probjax_ais._jax.rewriting import calling, rewrite, rewrite_inside
@@ -32,7 +32,8 @@ def evaluate_perturbed(
     """Return the log density at n particles under other rounding errors, shape (n,)."""
 
     def perturbed(position: PyTree) -> jax.Array:
-        program = rewrite(jax.make_jaxpr(logdensity)(position), _perturb)
+        program = jax.make_jaxpr(logdensity)(position)
+        program = rewrite(program, partial(_perturb_if_telling, set(program.jaxpr.invars)))
         return jaxpr_as_fun(program)(*jax.tree.leaves(position))[0]
 
     def neighbours(direction: float) -> PyTree:
@@ -48,6 +49,14 @@ def rounding_error(values: jax.Array, perturbed: jax.Array) -> jax.Array:
     """Return the typical error of a log density, from both evaluations at its own draws."""
     errors = xp.where(xp.isfinite(values), xp.fmin(xp.abs(perturbed - values), 1), 0)
     return _REAL_ERROR * xp.sqrt(xp.mean(errors**2))
+
+
+def _perturb_if_telling(varying: set[Var], equation: JaxprEqn) -> JaxprEqn:
+    """Of the work on data alone, which special functions make long, only differences count."""
+    if any(isinstance(x, Var) and x in varying for x in equation.invars):
+        varying.update(equation.outvars)
+        return _perturb(equation)
+    return _perturb(equation) if equation.primitive is primitives.sub_p else equation
 
 
 def _perturb(equation: JaxprEqn) -> JaxprEqn:

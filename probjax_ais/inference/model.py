@@ -15,10 +15,10 @@ from probjax_ais.core import bar
 from probjax_ais.core.compilation import call_often
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.batch import Batch, Columns, Evaluation, Rows
+from probjax_ais.densities.density import Density
 from probjax_ais.densities.posterior import PosteriorPath, PowerTarget
 from probjax_ais.densities.rounding import evaluate_perturbed, rounding_error
 from probjax_ais.population.batching import cost_of, safe_batch_size
-from probjax_ais.population.particles import map_particles
 
 # Below this many entries in a batch's largest array, a needless gradient costs less time than
 # compiling a second program without it.
@@ -102,11 +102,15 @@ class Model:
 
     def rounding_error(self, draws: PyTree, anchor: PyTree) -> jax.Array:
         """Return the typical error that rounding makes in the log posterior, at its draws."""
+        values = self.evaluate(Rows(draws, self.profile.batch_size), anchor, True).total().values
         if is_host():
-            return call_often(Model.rounding_error, self, draws, anchor, optimize=False)
-        logposterior, batch_size = partial(self.path.logposterior, anchor), self.profile.batch_size
-        values = map_particles(logposterior, draws, batch_size)
-        return rounding_error(values, evaluate_perturbed(logposterior, draws, batch_size))
+            return rounding_error(*values, call_often(_perturbed, self, draws, optimize=False))
+        return rounding_error(*values, _perturbed(self, draws))
+
+
+def _perturbed(model: Model, draws: PyTree) -> jax.Array:
+    target = model.path.at(jnp.ones(()), None)
+    return evaluate_perturbed(partial(Density.__call__, target), draws, model.profile.batch_size)
 
 
 @pytree_dataclass

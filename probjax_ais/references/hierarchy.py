@@ -120,8 +120,8 @@ def fit_basis(
     pool, size = _thinned(pool), len(rates)
     chosen = xp.argmax(add_at(xp.zeros_like(rates), drivers[:, 0], xp.abs(rates)))
     is_driver, is_theirs = xp.arange(size) == chosen, (drivers == chosen) & (rates != 0)
-    means = xp.mean(pool.columns, axis=1, keepdims=True)
-    spreads = xp.std(pool.columns, axis=1, keepdims=True)
+    means = xp.median(pool.columns, axis=1, keepdims=True)
+    spreads = xp.median(xp.abs(pool.columns - means), axis=1, keepdims=True)
     points = (pool.columns - means) / spreads
     others, scores = (xp.where(is_driver[:, None], 0, x) for x in (points, pool.scores * spreads))
     rate = xp.mean(rates, where=is_theirs) * spreads[chosen]
@@ -176,18 +176,14 @@ def _regress(
     driving, ones = driving[:, None], xp.ones_like(points[:, :1])
     largest_change = 0.5 / xp.std(driving, axis=2)
 
-    def split(coefficients: jax.Array) -> tuple[jax.Array, jax.Array]:
-        precisions = xp.stack([coefficients[..., :size], coefficients[..., size : 2 * size]])
-        return precisions, xp.moveaxis(coefficients[..., 2 * size :], -1, 0)
-
     def improve(index: jax.Array, fit: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         rates, coefficients = fit
         root = materialise(_root_of_power(rates[..., None] * driving))
-        w, traces = root**2, xp.abs(xp.trace(split(coefficients)[0], axis1=2, axis2=3))
-        # Residuals count in units of the local spread of the score.
-        a, b = (traces + xp.where(index == 0, 1, 1e-6 * traces.sum(axis=0)))[..., None, None]
-        units = 1 / xp.sqrt(a + w * b)
-        features = materialise(units * xp.concatenate([-points, -w * points, ones, root, w], 1))
+        w = root**2
+        features = xp.concatenate([-points, -w * points, ones, root, w], axis=1)
+        # Or a few points deep in the neck would outweigh all the rest.
+        units = 1 / xp.max(xp.abs(features), axis=1, keepdims=True)
+        features = materialise(units * features)
         powers = xp.asarray([0] * size + [1] * size + [0, 0.5, 1], features.dtype)
         residuals = units * scores - product(coefficients, features)
         drifts = driving * product(coefficients * powers, features)
@@ -208,7 +204,8 @@ def _regress(
 
     first = rates, xp.zeros((count, size, 2 * size + 3), points.dtype)
     rates, coefficients = control.fori_loop(0, _NUM_STEPS, improve, first)
-    return rates, *split(coefficients)
+    precisions = xp.stack([coefficients[..., :size], coefficients[..., size : 2 * size]])
+    return rates, precisions, xp.moveaxis(coefficients[..., 2 * size :], -1, 0)
 
 
 def _root_of_power(logs: jax.Array) -> jax.Array:
