@@ -25,6 +25,15 @@ class Route(NamedTuple):
         """Return the evaluations in one batch."""
         return problem.num_particles * self.schedule.cost(self.num_steps, problem.move_cost)
 
+    def within(self, problem: Problem, budget: jax.Array) -> "Route":
+        """Shorten the runs, if a pilot has left too little of the budget for one batch of them."""
+        share = budget / self.cost(problem)
+        shorter = self._replace(
+            num_steps=(0.8 * xp.minimum(share, 1) * self.num_steps).astype(xp.int32)
+        )
+        num_steps = xp.where(shorter.cost(problem) > budget, 0, shorter.num_steps)
+        return self._replace(num_steps=xp.where(share < 1, num_steps, self.num_steps))
+
 
 class Ends(NamedTuple):
     """Where n runs ended: their unnormalised weights, and the posterior over the source there."""

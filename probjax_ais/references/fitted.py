@@ -23,7 +23,7 @@ from probjax_ais.references.hierarchy import (
     fit_hierarchy,
     guess_drivers,
 )
-from probjax_ais.references.marginals import Marginals, fit_marginals
+from probjax_ais.references.marginals import FEW_PARTS, MANY_PARTS, Marginals, fit_marginals
 from probjax_ais.references.mixture import Mixture
 from probjax_ais.references.modes import no_modes
 from probjax_ais.references.pool import Pool
@@ -38,6 +38,8 @@ _MIN_GAIN, _MIN_RELATIVE_GAIN = 0.05, 0.15
 _MAX_MISFIT_RATIO = 0.7
 # A hierarchy that leaves more of the scores unexplained is not worth a fit.
 _MAX_SCORE_MISFIT = 0.3
+# Marginals of many parts are tried for this many coordinates, on a misfit above this for each.
+_MAX_FINE_SIZE, _POOR_MISFIT = 32, 1.0
 _STEPS_AFTER_SPLIT = 2
 _MAX_FRUITLESS_SPLITS = 2
 # No part of a reference reads this far down its table of noise.
@@ -47,14 +49,16 @@ _SPARE_ROWS = 2**20
 class FittedReference(NamedTuple):
     """A normalised density on (d, n) matrices.
 
-    A draw comes from `mixture` if that has parts, else from `marginals`, and passes through
-    `coupling`, `hierarchy` and `basis`. Or, with the chance of their shares, from `modes`. A part
-    is None if there are too many coordinates for it.
+    A draw comes from `mixture` if that has parts, else from `fine_marginals` if they were fitted,
+    else from `marginals`, and passes through `coupling`, `hierarchy` and `basis`. Or, with the
+    chance of their shares, it comes from `modes`. A field is None if there are too many
+    coordinates for it.
     """
 
     coupling: Coupling
     mixture: Mixture | None
     marginals: Marginals
+    fine_marginals: Marginals | None
     hierarchy: Hierarchy | None
     basis: Basis | None
     modes: Mixture | None
@@ -66,7 +70,8 @@ class FittedReference(NamedTuple):
         return cls(
             Coupling.identity(size),
             Mixture.blank(size, room) if is_dense else None,
-            Marginals.blank(size),
+            Marginals.blank(size, FEW_PARTS),
+            Marginals.blank(size, MANY_PARTS) if size <= _MAX_FINE_SIZE else None,
             Hierarchy.identity(size) if is_dense else None,
             Basis.identity(size) if size <= MAX_BASIS_SIZE else None,
             no_modes(size) if size <= MAX_SEARCH_SIZE else None,
@@ -122,10 +127,12 @@ class FittedReference(NamedTuple):
         return values - log_volume, scores
 
     def _call(self, method: str, argument: Any) -> Any:
-        if self.mixture is None:
-            return getattr(self.marginals, method)(argument)
-        branches = getattr(self.mixture, method), getattr(self.marginals, method)
-        return control.cond(self.mixture.num_parts > 0, *branches, argument)
+        fine, mixture = self.fine_marginals, self.mixture
+        options: list[Any] = [x for x in (self.marginals, fine, mixture) if x is not None]
+        index = xp.int32(0 if fine is None else fine.is_fitted)
+        if mixture is not None:
+            index = xp.where(mixture.num_parts > 0, xp.int32(len(options) - 1), index)
+        return control.switch(index, [partial(getattr(x, method), argument) for x in options])
 
 
 def completed[T](stored: T) -> T:
@@ -212,19 +219,33 @@ def _score_misfit(inner: Pool, warped: FittedReference) -> jax.Array:
 
 def _fit_density(pool: Pool, blank: FittedReference) -> Fit:
     """Fit the coupling and the mixture or marginals of `blank`."""
-    best = _no_fit(blank)
-    if blank.mixture is not None:
-        best = _fit_mixtures(pool, best)
+    # The scale of a hierarchy has long tails, which a t law in all the coordinates would lack.
+    is_scale, has_hierarchy = xp.zeros((len(pool.columns), 1), bool), xp.array(False)
+    if blank.hierarchy is not None:
+        is_scale, has_hierarchy = blank.hierarchy.is_driver, blank.hierarchy.is_active
 
-    def try_marginals(best: Fit) -> Fit:
+    def try_marginals(field: str, num_parts: int, best: Fit) -> Fit:
         coupling = best.reference.coupling
         inner = _straightened(coupling, pool)
-        marginals = fit_marginals(inner)
+        marginals = fit_marginals(inner, num_parts, is_scale)
         values = marginals.evaluate(inner.columns)[0] + pool.logdensities - inner.logdensities
-        new = Fit.of(blank._replace(coupling=coupling, marginals=marginals), pool, values)
+        return Fit.of(blank._replace(coupling=coupling, **{field: marginals}), pool, values)
+
+    def try_mixtures(_: Fit) -> Fit:
+        return _no_fit(blank) if blank.mixture is None else _fit_mixtures(pool, _no_fit(blank))
+
+    def attempt(index: jax.Array, best: Fit) -> Fit:
+        is_wanted, is_mixture = best.misfit > _GOOD_MISFIT, index == has_hierarchy
+        new = control.when(is_wanted & is_mixture, try_mixtures, best)
+        new = control.when(
+            is_wanted & ~is_mixture, partial(try_marginals, "marginals", FEW_PARTS), new
+        )
         return select(new.beats(best), new, best)
 
-    return control.cond(best.misfit > _GOOD_MISFIT, try_marginals, lambda best: best, best)
+    best = control.fori_loop(0, 2, attempt, _no_fit(blank))
+    is_poor = blank.fine_marginals is not None and best.misfit > _POOR_MISFIT * len(pool.columns)
+    new = control.when(is_poor, partial(try_marginals, "fine_marginals", MANY_PARTS), best)
+    return select(new.beats(best), new, best)
 
 
 class _Search(NamedTuple):

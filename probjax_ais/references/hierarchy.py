@@ -84,6 +84,11 @@ class Hierarchy(Driven):
     def is_active(self) -> jax.Array:
         return xp.any(self.rates != 0)
 
+    @property
+    def is_driver(self) -> jax.Array:
+        """Which coordinates drive another, shape (d, 1)."""
+        return add_at(xp.zeros_like(self.rates), self.drivers[:, 0], xp.abs(self.rates)) > 0
+
     def placing(self, driving: jax.Array) -> tuple[Placing, Placing]:
         logs = self.rates * (driving - self.driver_means)
         root = materialise(_root_of_power(logs))

@@ -1,11 +1,11 @@
-"""Independent coordinates, each a mixture of a few Gaussians.
+"""Independent coordinates, each a mixture of a few Gaussians, or of many.
 
 It serves what no small mixture in all coordinates can: many that are each skewed, bounded,
 heavy-tailed or bimodal.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -20,9 +20,9 @@ from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.population.noise import Noise
 from probjax_ais.references.pool import Pool
 
-# In standard deviations of the pool. The last part stays wide, to cover the tails.
-_FIRST_MEANS, _FIRST_SCALES = (-1.0, 0.0, 1.0, 0.0), (0.5, 0.5, 0.5, 3.0)
-_WIDE_SHARE = 0.01
+FEW_PARTS, MANY_PARTS = 4, 16
+# The last part stays this many standard deviations of the pool wide, to cover the tails.
+_WIDE_SCALE, _WIDE_SHARE = 3.0, 0.01
 # Tails are heavy if all the points span this many times what the middle 90% do.
 _HEAVY_EXTENT = 4.0
 _NUM_STEPS = 12
@@ -45,10 +45,15 @@ class Marginals(NamedTuple):
     gaussians: "Gaussians"
 
     @classmethod
-    def blank(cls, size: int) -> "Marginals":
+    def blank(cls, size: int, num_parts: int) -> "Marginals":
         """Return marginals to be overwritten."""
-        ones = xp.ones((len(_FIRST_MEANS), size, 1), float)
-        return cls(ones[0], ones[0], Gaussians(ones, ones, ones))
+        ones = xp.ones((num_parts, size, 1), float)
+        return cls(ones[0], ones[0], Gaussians(ones, ones, 0 * ones))
+
+    @property
+    def is_fitted(self) -> jax.Array:
+        """False for a blank."""
+        return xp.any(self.gaussians.shares > 0)
 
     def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Return the log density (n,) and its gradient (d, n)."""
@@ -63,14 +68,14 @@ class Marginals(NamedTuple):
 
 
 class Gaussians(NamedTuple):
-    """Each field has shape (4, d, 1): parts, then coordinates."""
+    """Each field has shape (k, d, 1): parts, then coordinates."""
 
     means: jax.Array
     scales: jax.Array
     shares: jax.Array
 
     def weigh(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """Return each coordinate's log density (d, n), and each part's share in it (4, d, n)."""
+        """Return each coordinate's log density (d, n), and each part's share in it (k, d, n)."""
         peaks = materialise(xp.log(self.shares / self.scales) - math.log(2 * math.pi) / 2)
         logs = peaks - ((columns - self.means) / self.scales) ** 2 / 2
         largest = materialise(xp.max(logs, axis=0))
@@ -87,8 +92,11 @@ class Gaussians(NamedTuple):
         return sum(rest, first)
 
 
-def fit_marginals(pool: Pool) -> Marginals:
-    """Tame each coordinate whose tails are heavy, and fit Gaussians to them all."""
+def fit_marginals(pool: Pool, num_parts: int, needs_tails: jax.Array) -> Marginals:
+    """Tame each coordinate whose tails are heavy, and fit Gaussians to them all.
+
+    One that `needs_tails`, shape (d, 1), gets the wide part however Gaussian it looks.
+    """
     stride = math.ceil(len(pool.logdensities) / _MAX_POINTS)
     columns, scores = pool.columns[:, ::stride], pool.scores[:, ::stride]
     quantiles = xp.quantile(columns, as_float(np.linspace(0.05, 0.95, 4)), axis=1, keepdims=True)
@@ -101,7 +109,8 @@ def fit_marginals(pool: Pool) -> Marginals:
     # Relative to the points' own size, so that taming neither bends nor rounds them.
     widths = xp.where(is_heavy, gap, 1e4 * xp.max(xp.abs(columns), axis=1, keepdims=True))
     y, slopes, log_slope_gradients = _tame(columns, centres, widths)
-    return Marginals(centres, widths, _fit_gaussians(y, (scores - log_slope_gradients) / slopes))
+    gaussians = _fit_gaussians(y, (scores - log_slope_gradients) / slopes, num_parts, needs_tails)
+    return Marginals(centres, widths, gaussians)
 
 
 def _tame(columns: jax.Array, centres: jax.Array, widths: jax.Array) -> tuple[jax.Array, ...]:
@@ -112,25 +121,35 @@ def _tame(columns: jax.Array, centres: jax.Array, widths: jax.Array) -> tuple[ja
     return materialise(xp.arcsinh(ratios)), slopes, -(ratios * secants) * slopes
 
 
-def _fit_gaussians(columns: jax.Array, scores: jax.Array) -> Gaussians:
+def _fit_gaussians(
+    columns: jax.Array, scores: jax.Array, num_parts: int, needs_tails: jax.Array
+) -> Gaussians:
     """Fit each coordinate by one Gaussian from its scores, or else by a mixture."""
     ones = xp.ones_like(columns[0])
     centre = moments.mean(columns, ones)[:, None]
     spread = xp.sqrt(moments.variances(columns, ones, xp.ones(())))[:, None]
     points = materialise((columns - centre) / spread)
 
-    def parts(values: tuple[float, ...]) -> jax.Array:
+    def parts(values: Any) -> jax.Array:
         return xp.asarray(values, points.dtype)[:, None, None] * xp.ones_like(centre)
 
-    first = Gaussians(parts(_FIRST_MEANS), parts(_FIRST_SCALES), parts((0.33, 0.33, 0.33, 0.01)))
-    is_wide = parts((0, 0, 0, 1)) > 0
+    num_free = num_parts - 1
+    levels = as_float(np.append((np.arange(num_free) + 0.5) / num_free, 0.5))
+    is_wide = parts(np.arange(num_parts) == num_free) > 0
+    first = Gaussians(
+        xp.where(is_wide, 0, xp.quantile(points, levels, axis=1, keepdims=True)),
+        parts([1.5 / num_free] * num_free + [_WIDE_SCALE]),
+        parts([(1 - _WIDE_SHARE) / num_free] * num_free + [_WIDE_SHARE]),
+    )
 
     def improve(_: int, carry: tuple[Gaussians, jax.Array]) -> tuple[Gaussians, jax.Array]:
         values, memberships = carry[0].weigh(points)
         # One imagined point keeps a part from collapsing onto a few real ones.
         counts = memberships.sum(axis=2, keepdims=True) + 1
         means = (memberships * points).sum(axis=2, keepdims=True) / counts
-        squares = (memberships * (points - means) ** 2).sum(axis=2, keepdims=True) + 0.1
+        squares = (memberships * (points - means) ** 2).sum(axis=2, keepdims=True) + 0.1 * (
+            3 / num_free
+        ) ** 3
         shares = counts / counts.sum(axis=0) + _WIDE_SHARE * is_wide
         new = Gaussians(
             xp.where(is_wide, first.means, means),
@@ -143,8 +162,7 @@ def _fit_gaussians(columns: jax.Array, scores: jax.Array) -> Gaussians:
     variance = 1 / xp.std(scores * spread, axis=1, keepdims=True)
     mean = variance * xp.mean(scores * spread, axis=1, keepdims=True)
     single_height = -(xp.log(2 * math.pi * variance) + (1 + mean**2) / variance) / 2
-    single = Gaussians(mean, xp.sqrt(variance), parts((1, 0, 0, 0)))
-    means, scales, shares = jax.tree.map(
-        lambda a, b: xp.where(single_height > height - _MIN_GAIN, a, b), single, mixed
-    )
+    single = Gaussians(mean, xp.sqrt(variance), parts(np.arange(num_parts) == 0))
+    is_single = (single_height > height - _MIN_GAIN) & ~needs_tails
+    means, scales, shares = control.select(is_single, single, mixed)
     return Gaussians(centre + spread * means, spread * scales, shares)

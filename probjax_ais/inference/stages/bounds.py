@@ -13,8 +13,10 @@ from probjax_ais.population.particles import take
 
 # A wall further from the draws than this many times their range is in nobody's way.
 _REACH = 2.0
-# A fall of the log prior by this much stands for -inf.
-_PENALTY = 1e9
+# A log prior this low stands for -inf.
+_PENALTY = -1e25
+# A scale makes a density overflow a little before 0: at less than this share of its least draw.
+_NEAR_ZERO = 1e-6
 # Each wall is tried from as many draws as this many batches allow, at these distances beyond it.
 _MAX_BATCHES, _LOG_DISTANCES = 32, (-16.0, 6.0)
 
@@ -40,7 +42,7 @@ def find_bounds(key: jax.Array, problem: Problem) -> jax.Array:
         logpriors = problem.model.evaluate(problem.columns(columns), problem.anchor, False).values[
             0
         ]
-        return ~(logpriors > -_PENALTY)
+        return ~(logpriors > _PENALTY)
 
     # Bisecting the bits of a float finds a wall exactly, even at 0. Most priors need one step.
     def bisect(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
@@ -55,6 +57,8 @@ def find_bounds(key: jax.Array, problem: Problem) -> jax.Array:
     walls, far = xp.arange(2 * size, dtype=xp.int32), _as_ranks(extremes + signs * _REACH * ranges)
     inner, outer, _ = control.while_loop(has_gap, bisect, (_as_ranks(extremes), far, far))
     ends, is_wall = _as_floats(outer, draws.dtype), inner != outer
+    is_zero = xp.abs(ends) < _NEAR_ZERO * xp.abs(extremes)
+    ends = xp.where(is_zero & (signs * ends < 0), signs * xp.finfo(ends.dtype).tiny, ends)
 
     num_tries = max(min(_MAX_BATCHES * width // (2 * size), width), 16)
 

@@ -30,8 +30,10 @@ def send(
     key: jax.Array, problem: Problem, goal: Goal, state: Estimation, limit: jax.Array
 ) -> Estimation:
     """Send the round's batches that the budget allows, but pause once past `limit` evaluations."""
-    route, cost, is_over = state.route, state.route.cost(problem), state.is_at(Stage.DONE)
-    count = xp.minimum(as_float(state.num_batches), (goal.budget - state.spent) // cost)
+    is_over, left = state.is_at(Stage.DONE), goal.budget - state.spent
+    route = select(is_over | state.is_sending, state.route, state.route.within(problem, left))
+    cost = route.cost(problem)
+    count = xp.minimum(as_float(state.num_batches), left // cost)
     count = xp.where(is_over, 0, xp.maximum(count, 0))
     fresh = Runs.none(problem, len(state.runs.draws[1]))
     runs = select(state.is_sending | is_over, state.runs, fresh)
@@ -45,6 +47,7 @@ def send(
     is_sending = (runs.weights.num_batches < count) & (runs.health.status == Status.OK)
     sent = cost * as_float(runs.weights.num_batches)
     return state._replace(
+        route=route,
         runs=runs,
         is_sending=is_sending,
         num_batches=xp.where(is_over, state.num_batches, count.astype(xp.int32)),
