@@ -11,6 +11,7 @@ import gc
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -87,7 +88,7 @@ class _Snapshot(threading.local):
     traces: dict[Hashable, Any] | None = None
 
 
-_cache, _snapshot = _Cache(), _Snapshot()
+_cache, _snapshot, _compilers = _Cache(), _Snapshot(), ThreadPoolExecutor()
 
 
 @contextlib.contextmanager
@@ -138,6 +139,13 @@ def call_often(
 
     Without `optimize`, LLVM skips its slowest passes.
     """
+    return _fetch(compile_ahead(function, first, *arrays, optimize=optimize)())
+
+
+def compile_ahead(
+    function: Callable[..., Any], first: PyTree, *arrays: PyTree, optimize: bool = True
+) -> Callable[[], Any]:
+    """Let another thread compile for `call_often`, and return what would wait and make the call."""
     leaves, structure = jax.tree.flatten(arrays)
     key = function, Identity(first), structure, _is_wide(), *((x.shape, x.dtype) for x in leaves)
     assert _snapshot.traces is not None
@@ -145,9 +153,11 @@ def call_often(
         with on_host(False):
             run, inputs, _ = _prepare(_Options(function, optimize=optimize), (first, *arrays))
         inputs, start = jax.device_put(inputs), len(Signature.of(recording.with_slots(first)[0])[1])
-        _snapshot.traces[key] = run, inputs[:start], inputs[start + len(leaves) :]
-    run, before, after = _snapshot.traces[key]
-    return _fetch(run(*before, *leaves, *after))
+        before, after = inputs[:start], inputs[start + len(leaves) :]
+        job = _compilers.submit(cast(Any, run).lower(*before, *leaves, *after).compile)
+        _snapshot.traces[key] = job, run, before, after
+    job, run, before, after = _snapshot.traces[key]
+    return lambda: job.result() and run(*before, *leaves, *after)
 
 
 class _Options(NamedTuple):

@@ -123,3 +123,12 @@ def scalar(name: str, logdensity: LogDensity) -> Term:
         return value.reshape(())
 
     return checked
+
+
+def has_reverse_mode(logdensity: Term, position: PyTree) -> bool:
+    """Whether JAX can compute the gradient."""
+    try:
+        jax.eval_shape(jax.grad(logdensity), position)
+    except (NotImplementedError, TypeError, ValueError):
+        return False
+    return True

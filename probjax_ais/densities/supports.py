@@ -15,14 +15,11 @@ from probjax_ais.core.pytrees import pytree_dataclass, static
 
 @pytree_dataclass
 class Support:
-    """Where an array of parameters lives. The bounds broadcast to its shape.
-
-    One of the kind "found" is an interval that `infer` has found for itself.
-    """
+    """Where an array of parameters lives. The bounds broadcast to its shape."""
 
     low: ArrayLike
     high: ArrayLike
-    kind: Literal["interval", "found", "log", "periodic"] = static()
+    kind: Literal["interval", "log", "periodic"] = static()
 
     def constrain(self, free: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Map real numbers into the support; also return each one's log derivative."""

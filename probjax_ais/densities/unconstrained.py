@@ -11,11 +11,10 @@ from probjax_ais._jax.arrays import (
     is_host,
     xp,
 )
-from probjax_ais.core.compilation import call_often
-from probjax_ais.core.packing import Code, pack
+from probjax_ais.core.compilation import call_often, compile_ahead
+from probjax_ais.core.packing import Code
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.density import scalar
-from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.densities.supports import Support
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise, as_keys
@@ -81,9 +80,13 @@ class Law:
         """Return an independent draw for each column of `noise`, in the user's coordinates."""
         words = noise.bits(2)
         if not is_host():
-            return _sample(self, words)
+            return _sample(self.user_sample, words)
         # JAX's generators take up to ten times as long to compile in full, and run no faster.
-        return call_often(_sample, self, words, optimize=False)
+        return call_often(_sample, self.user_sample, words, optimize=False)
+
+    def compile_ahead(self, width: int) -> None:
+        """Start compiling what `sample` needs on the host."""
+        compile_ahead(_sample, self.user_sample, np.zeros((2, width), np.uint32), optimize=False)
 
     def draw(self, noise: Noise) -> PyTree:
         """Likewise, unconstrained: NaN where they lie outside a declared support."""
@@ -115,10 +118,6 @@ class Law:
             return jax.tree.unflatten(structure, leaves), sum(log_slopes)
         return self.skeleton.restore(leaves, *count), sum(log_slopes)
 
-    def path_with(self, loglikelihood: Code) -> PosteriorPath:
-        """Return the path to the posterior, given a log-likelihood in the user's coordinates."""
-        return PosteriorPath(pack(self), pack(Likelihood(loglikelihood, self)))
-
     def circles(self, layout: Layout) -> tuple[jax.Array, jax.Array] | None:
         """Return each coordinate's middle and period (inf for none), if any has a period."""
         supports = [s if s is not None and s.kind == "periodic" else None for s in self.supports]
@@ -144,8 +143,8 @@ class Likelihood:
         return self.function(self.prior.constrain(free)[0])
 
 
-def _sample(law: Law, words: jax.Array) -> PyTree:
-    draws = jax.vmap(law.user_sample.__call__)(as_keys(words))
+def _sample(sample: Code, words: jax.Array) -> PyTree:
+    draws = jax.vmap(sample.__call__)(as_keys(words))
     return jax.tree.map(lambda leaf: xp.asarray(leaf, leaf.dtype), draws)  # Not weak.
 
 

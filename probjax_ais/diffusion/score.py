@@ -6,6 +6,7 @@ Densities are those of `noisy = particle / signal`, which is the clean point plu
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,16 +20,20 @@ from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import pytree_dataclass, static
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.densities.batch import Columns
-from probjax_ais.densities.density import LogDensity, nan_as_zero, scalar
+from probjax_ais.densities.density import LogDensity, has_reverse_mode, nan_as_zero, scalar
+from probjax_ais.diffusion.hidden_modes import add_hidden_modes
 from probjax_ais.diffusion.inner import Belief, Sums, sample_inner
 from probjax_ais.diffusion.refitting import Warmup
 from probjax_ais.diffusion.schedules import Level, NoiseSchedule, check_schedule
 from probjax_ais.diffusion.steering import Outlook, Scene, Steering, Transition, as_shape
 from probjax_ais.diffusion.warmup import warm_up
 from probjax_ais.population import exchange
+from probjax_ais.population.batching import cost_of
 from probjax_ais.population.fusion import sum_rows
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
+from probjax_ais.references.pool import Pool
+from probjax_ais.references.search import MAX_SEARCH_SIZE
 
 # The twist counts the mixture's own answer as this many draws, so it is never zero.
 _PRIOR_DRAWS = 4.0
@@ -61,9 +66,15 @@ class ScoreGuide(Steering):
         fit_key, draw_key = jax.random.split(key)
         location, scale = self.location.reshape(-1, 1), self.scale.reshape(-1, 1)
         log_target = self._of_columns(batch_size)
-        fit = warm_up(
-            fit_key, log_target, location, scale, self.num_components, self.num_warmup_rounds
-        )
+        counts, search = (self.num_components, self.num_warmup_rounds), None
+        density = scalar("log_target", self.log_target)
+        if len(location) <= MAX_SEARCH_SIZE and has_reverse_mode(density, self.location):
+            evaluate, cost = (
+                partial(self._with_scores, batch_size),
+                cost_of(density, self.location)[1],
+            )
+            search = partial(add_hidden_modes, evaluate, cost, location, scale)
+        fit = warm_up(fit_key, log_target, location, scale, *counts, search)
         blurred = fit.mixture.blurred(_blur(fit, level))
         noisy = blurred.draw(Noise.of(draw_key, num_particles))
         return Transition(self._particles(fit, level, noisy), -blurred.logdensity(noisy)), fit
@@ -138,6 +149,11 @@ class ScoreGuide(Steering):
 
         return evaluate
 
+    def _with_scores(self, batch_size: int | None, points: jax.Array) -> Pool:
+        batch = Columns(points, self._layout, True, batch_size)
+        (values,), gradients = batch.evaluate(scalar("log_target", self.log_target))
+        return Pool.of(points, values, gradients)
+
     def _belief(self, fit: Warmup, level: Level, particles: jax.Array) -> Belief:
         inner = exchange.map_blocks(fit.frame.to_inner, self._layout.to_columns(particles), axis=1)
         return Belief.of(fit.mixture, inner / level.signal, _blur(fit, level))
@@ -171,9 +187,10 @@ def score_guide(
 ) -> Steering:
     """A guide for an unnormalised density, which needs neither a model nor a gradient.
 
-    `init` fits a mixture of Gaussians to the target. Each step then estimates the noised target
-    and its score by importance sampling from that mixture, given each particle. The estimate of
-    Z, the integral of `exp(log_target)`, is unbiased, and the time grid adds no error.
+    `init` fits a mixture of Gaussians to the target, and if that has a gradient, searches for
+    narrow modes as `infer` does. Each step then estimates the noised target and its score by
+    importance sampling from that mixture, given each particle. The estimate of Z, the integral of
+    `exp(log_target)`, is unbiased, and the time grid adds no error.
 
     Args:
         log_target: Maps one particle to a number; -inf outside the support.

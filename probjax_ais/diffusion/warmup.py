@@ -6,9 +6,10 @@ from collections.abc import Callable
 import jax
 import jax.numpy as jnp
 
-from probjax_ais._jax.control import select
+from probjax_ais._jax.control import select, when
 from probjax_ais.diffusion.exploration import relocate, scatter
 from probjax_ais.diffusion.frame import Frame
+from probjax_ais.diffusion.hidden_modes import Search
 from probjax_ais.diffusion.mixture import GaussianMixture
 from probjax_ais.diffusion.refitting import Warmup, refit
 from probjax_ais.population import weights
@@ -28,6 +29,7 @@ def warm_up(
     scale: jax.Array,
     num_components: int,
     num_rounds: int,
+    search: Search | None,
 ) -> Warmup:
     """Fit to a density of (d, n) points. The search starts from `location` and `scale`, (d, 1)."""
     size, dtype = len(location), location.dtype
@@ -76,7 +78,8 @@ def warm_up(
         mixture = jax.lax.cond(
             is_early, lambda: explore(keys[2], fit, spareness), lambda: fit.mixture
         )
-        return fit._replace(mixture=mixture)
+        is_due = search is not None and index == math.ceil(_SHARE_OF_SEARCH_ROUNDS * num_rounds)
+        return when(is_due, lambda fit: search(keys[2], fit), fit._replace(mixture=mixture))  # type: ignore[misc]
 
     frame = Frame.at(location)
     mixture = fresh_start(

@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from threadpoolctl import ThreadpoolController
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import as_float, on_host, xp
+from probjax_ais._jax.arrays import as_float, is_host, on_host, xp
 from probjax_ais._jax.control import select, when
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style
@@ -35,7 +35,7 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.request import Request, as_problem
 from probjax_ais.inference.result import Inference
 from probjax_ais.inference.route import Route
-from probjax_ais.inference.stages import bounds, conclusion, masses, pilot, setup
+from probjax_ais.inference.stages import conclusion, masses, pilot, setup, walls
 from probjax_ais.inference.stages.masses import Mass
 from probjax_ais.inference.stages.setup import Sample
 from probjax_ais.inference.state import Estimation
@@ -128,13 +128,15 @@ def _thread_pools() -> ThreadpoolController:
 def begin(key: jax.Array, request: Request, shapes: Static, wishes: Wishes) -> tuple[Config, State]:
     """Check the model at draws of its prior, and prepare the first round."""
     key, problem, plan = xp.asarray(key), as_problem(request, shapes.value), wishes.plan
+    if is_host() and problem.suits_host:
+        problem.model.compile_ahead(problem.anchor)
     found = None
     if shapes.value.may_have_bounds:
         found = _bounds(fork(key, 3), problem, wishes)
         problem = problem.within(found)
     sample_prior = setup.sample_prior if problem.suits_host else _compiled_setup
     prior, own = sample_prior(fork(key, 0), problem), None
-    problem = dataclasses.replace(problem, anchor=prior.anchor)
+    problem = problem.anchored(prior.anchor)
     first = (_first if problem.suits_host else _compiled_first)(problem, prior, wishes.num_draws)
     if plan is not None:
         plan = _checked(plan, first, problem)
@@ -226,8 +228,8 @@ def in_users_terms(config: Config, free: Inference) -> Inference:
 def _bounds(key: jax.Array, problem: Problem, wishes: Wishes) -> jax.Array:
     given = wishes.bounds if wishes.plan is None else wishes.plan.bounds
     if given is None and wishes.plan is None:
-        return bounds.find_bounds(key, problem)
-    nothing = bounds.unbounded(problem)
+        return walls.find_bounds(key, problem)
+    nothing = walls.unbounded(problem)
     return xp.asarray(given, nothing.dtype) if np.shape(given) == nothing.shape else nothing
 
 

@@ -1,6 +1,7 @@
 """A prior and a likelihood, evaluated at many particles. On the host, only this is compiled."""
 
 import dataclasses
+import functools
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,13 +13,16 @@ from jax.typing import ArrayLike
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import is_host
 from probjax_ais.core import bar
-from probjax_ais.core.compilation import call_often
+from probjax_ais.core.compilation import call_often, compile_ahead
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.batch import Batch, Columns, Evaluation, Rows
-from probjax_ais.densities.density import Density
+from probjax_ais.densities.density import Density, has_reverse_mode
 from probjax_ais.densities.posterior import PosteriorPath, PowerTarget
 from probjax_ais.densities.rounding import evaluate_perturbed, rounding_error
+from probjax_ais.densities.unconstrained import Law
+from probjax_ais.inference.box import Box
 from probjax_ais.population.batching import cost_of, safe_batch_size
+from probjax_ais.population.layout import Layout
 
 # Below this many entries in a batch's largest array, a needless gradient costs less time than
 # compiling a second program without it.
@@ -62,7 +66,7 @@ class Profile(NamedTuple):
         return cls(
             width,
             batch_size or safe_batch_size(entries, width),
-            wants_gradient and _has_reverse_mode(logposterior, position),
+            wants_gradient and has_reverse_mode(logposterior, position),
             entries * width <= _CHEAP_ENTRIES,
             num_operations,
             path.at(jnp.ones(()), position).epsilons(position),
@@ -71,16 +75,37 @@ class Profile(NamedTuple):
 
 @pytree_dataclass
 class Model:
-    """The two terms of a posterior."""
+    """The two terms of a posterior. With a `box`, it is the model `inside`, freed of that."""
 
     path: PosteriorPath
     profile: Profile = static()
+    box: Box | None = None
+    inside: "Model | None" = None
+
+    @functools.cached_property
+    def prior(self) -> Law:
+        """The prior of a model of `infer`, with its sampler and all its supports."""
+        law = self.path.logprior.unpack()
+        if self.box is None:
+            return law
+        pairs = zip(law.supports, self.box.supports(), strict=True)
+        return dataclasses.replace(law, supports=tuple(own or found for own, found in pairs))
+
+    def on_path(self, particles: PyTree) -> PyTree:
+        """Return a population in the coordinates of `path`."""
+        return particles if self.box is None else self.box.constrain(particles)
 
     def evaluate(self, batch: Batch, anchor: PyTree, has_likelihood: ArrayLike) -> Evaluation:
         """Return the log prior and the log-likelihood, which is zero unless `has_likelihood`.
 
         The likelihood sees `anchor` in place of any particle outside the prior's support.
         """
+        if self.box is not None and self.inside is not None:
+            batch = batch.as_columns() if isinstance(batch, Rows) else batch
+            assert isinstance(batch, Columns)
+            return self.box.evaluate(
+                partial(self.inside.evaluate, has_likelihood=has_likelihood), batch
+            )
         if not is_host():
             return _Terms(jnp.ones(()), self.path, anchor, has_likelihood).evaluate(batch)
         batch = batch.as_columns() if isinstance(batch, Rows) else batch
@@ -100,8 +125,19 @@ class Model:
         bar.tick(count if has_likelihood else 0)
         return parts[0] if batch.with_gradients else Evaluation(parts[0].values)
 
+    def compile_ahead(self, anchor: PyTree) -> None:
+        """Start compiling, side by side, what `infer` will need on the host."""
+        layout, profile = Layout.of_one(anchor), self.profile
+        matrix = np.zeros((layout.size, profile.width), layout.dtype)
+        batch = Columns(matrix, layout, profile.has_reverse_mode, profile.batch_size)
+        self.prior.compile_ahead(profile.width)
+        compile_ahead(Model.evaluate, self, batch, anchor, np.True_)
+        compile_ahead(_perturbed, self, batch.particles, optimize=False)
+
     def rounding_error(self, draws: PyTree, anchor: PyTree) -> jax.Array:
         """Return the typical error that rounding makes in the log posterior, at its draws."""
+        if self.box is not None and self.inside is not None:
+            return self.inside.rounding_error(self.on_path(draws), self.box.anchor)
         values = self.evaluate(Rows(draws, self.profile.batch_size), anchor, True).total().values
         if is_host():
             return rounding_error(*values, call_often(_perturbed, self, draws, optimize=False))
@@ -122,11 +158,3 @@ class _Terms(PowerTarget):
             return jax.tree.map(jnp.zeros_like, batch.evaluate(self.logprior))
 
         return control.cond(self.has_likelihood, lambda: batch.evaluate(self.terms[1]), nothing)
-
-
-def _has_reverse_mode(function: Any, position: PyTree) -> bool:
-    try:
-        jax.eval_shape(jax.grad(function), position)
-    except (NotImplementedError, TypeError, ValueError):
-        return False
-    return True

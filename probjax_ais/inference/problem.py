@@ -13,8 +13,8 @@ from probjax_ais.core import placement
 from probjax_ais.core.packing import Code, pack
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.batch import Columns
-from probjax_ais.densities.supports import Support
 from probjax_ais.densities.unconstrained import Law
+from probjax_ais.inference.box import Box
 from probjax_ais.inference.model import Model
 from probjax_ais.inference.paths import Origin, ReferencePath, Source
 from probjax_ais.inference.penalty import above
@@ -22,6 +22,7 @@ from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
+from probjax_ais.population.particles import lift, lower
 from probjax_ais.references.fitted import MAX_DENSE_SIZE, FittedReference
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.search import MAX_SEARCH_SIZE
@@ -66,7 +67,7 @@ class Problem:
     @property
     def prior(self) -> Law:
         """The prior, with its sampler and supports."""
-        return self.model.path.logprior.unpack()
+        return self.model.prior
 
     @property
     def num_particles(self) -> int:
@@ -91,15 +92,21 @@ class Problem:
         return self.allows_references and self.model.profile.has_reverse_mode and is_small
 
     def within(self, bounds: jax.Array) -> "Problem":
-        """Return the problem with these bounds, shape (2, d), where they were left to be found."""
-        ends = jax.tree.leaves(self.layout.unstack(bounds.T))
-        supports = tuple(
-            Support(end[..., 0], end[..., 1], "found") if old and old.kind == "found" else old
-            for old, end in zip(self.prior.supports, ends, strict=True)
+        """Return the problem in coordinates that are free of these bounds, shape (2, d)."""
+        box = Box(bounds, self.anchor)
+        if is_host() and not box.is_active:
+            return self
+        return dataclasses.replace(
+            self, model=dataclasses.replace(self.model, box=box, inside=self.model)
         )
-        law = dataclasses.replace(self.prior, supports=supports)
-        path = law.path_with(self.model.path.loglikelihood.unpack().function)
-        return dataclasses.replace(self, model=Model(path, self.model.profile))
+
+    def anchored(self, anchor: PyTree) -> "Problem":
+        """Return the problem with a draw of the prior for its anchor."""
+        model = self.model
+        if model.box is not None:
+            box = model.box._replace(anchor=lower(model.on_path(lift(anchor))))
+            model = dataclasses.replace(model, box=box)
+        return dataclasses.replace(self, model=model, anchor=anchor)
 
     @property
     def pool_size(self) -> int:

@@ -1,6 +1,5 @@
 """From a user's arguments to a `Problem`, with the checks that need only shapes."""
 
-import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,8 +14,7 @@ from probjax_ais.core.pytrees import PyTree, Static, pytree_dataclass, static
 from probjax_ais.densities.density import scalar
 from probjax_ais.densities.full_support import has_full_support
 from probjax_ais.densities.posterior import PosteriorPath
-from probjax_ais.densities.supports import Support
-from probjax_ais.densities.unconstrained import Law, Skeleton, supports_of_leaves
+from probjax_ais.densities.unconstrained import Law, Likelihood, Skeleton, supports_of_leaves
 from probjax_ais.inference.mistakes import ORDER
 from probjax_ais.inference.model import Model, Profile
 from probjax_ais.inference.problem import Problem
@@ -71,8 +69,6 @@ def as_problem(request: Request, shapes: Shapes) -> Problem:
     """Return the problem, with zeros for its anchor."""
     particle, profile = shapes.particle.shapes(), shapes.profile
     prior, move = _prior(request, particle), _move(request, particle)
-    if shapes.may_have_bounds:
-        prior = _with_room_for_bounds(prior, particle)
     if move is None:
         move = AdaptiveHmc.default(population.num_coordinates(particle), profile.has_reverse_mode)
     own = None
@@ -81,7 +77,7 @@ def as_problem(request: Request, shapes: Shapes) -> Problem:
         own = Model(PosteriorPath(pack(law), pack(_no_data)), profile)
     anchor = jax.tree.map(lambda x: xp.zeros(x.shape, x.dtype), prior.strip(particle))
     return Problem(
-        model=Model(prior.path_with(request.loglikelihood), profile),
+        model=Model(_path(request, prior), profile),
         own=own,
         move=move,
         anchor=anchor,
@@ -103,7 +99,7 @@ def _examine(request: Request) -> Static:
     num_terms = _try_densities(request, particle)
     if request.reference is not None:
         _check_reference(request, request.reference[1], particle)
-    path, free = prior.path_with(request.loglikelihood), prior.strip(particle)
+    path, free = _path(request, prior), prior.strip(particle)
     allows_references = _allows_references(request, particle)
     profile = Profile.of(path, free, request.num_particles, request.batch_size, allows_references)
     leaves, structure = jax.tree.flatten(particle)
@@ -138,14 +134,8 @@ def _prior(request: Request, particle: PyTree) -> Law:
     return Law(request.logprior, request.sample_prior, supports, skeleton)
 
 
-def _with_room_for_bounds(prior: Law, particle: PyTree) -> Law:
-    """Infinite bounds change nothing, and the program that they compile serves for any."""
-
-    def unbounded(leaf: Any) -> Support:
-        return Support(*(xp.full(leaf.shape, x, leaf.dtype) for x in (-xp.inf, xp.inf)), "found")
-
-    pairs = zip(prior.supports, jax.tree.leaves(prior.strip(particle)), strict=True)
-    return dataclasses.replace(prior, supports=tuple(old or unbounded(x) for old, x in pairs))
+def _path(request: Request, prior: Law) -> PosteriorPath:
+    return PosteriorPath(pack(prior), pack(Likelihood(request.loglikelihood, prior)))
 
 
 def _stay(key: jax.Array, position: PyTree, target: Any) -> PyTree:

@@ -31,7 +31,7 @@ from probjax_ais.io import codec, leaves
 from probjax_ais.io.checkpoints import Call, Checkpoints, Probe
 from probjax_ais.io.store import Directory
 from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_untuned_moves
-from probjax_ais.population.particles import probe_densities, take
+from probjax_ais.population.particles import lift, lower, probe_densities, take
 from probjax_ais.references.fitted import completed
 from probjax_ais.tempering.samplers import ais
 
@@ -147,7 +147,8 @@ def _probe_at(config: Config, points: PyTree) -> Probe:
 
 def _probe(problem: Problem, points: PyTree) -> Probe:
     """Return the log densities of the model and the user's reference, and what a move does."""
-    target = problem.model.path.at(xp.asarray(TRIAL_TEMPERATURE), problem.anchor)
+    points, anchor = map(problem.model.on_path, (points, lift(problem.anchor)))
+    target = problem.model.path.at(xp.asarray(TRIAL_TEMPERATURE), lower(anchor))
     functions: list[Any] = [target.logprior, target.loglikelihood]
     functions += [] if problem.own is None else [problem.own.path.logprior]
     tried = try_untuned_moves(problem.move, target, points)

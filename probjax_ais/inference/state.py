@@ -17,34 +17,22 @@ from probjax_ais.inference.policy import Goal, History, Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.route import Route, Runs
 from probjax_ais.references.pool import Pool
-from probjax_ais.references.search import Peaks
 
 
 class Search(NamedTuple):
-    """How far the search for missed modes has come.
+    """What the search for missed modes has found.
 
     Attributes:
-        num_draws: Of the prior, that it has screened.
-        is_settled: Whether the peaks have been weighed.
-        has_news: Whether it has found something that the last round did not know of.
+        num_draws: Of the prior, that it has screened; 0 before it.
+        has_news: Whether it has added a mode that the last round did not know of.
         has_arrived: Whether many of its climbs have reached the posterior that was known.
         is_crowded: Whether a reference has no room for all the modes that it found.
     """
 
-    peaks: Peaks
     num_draws: jax.Array
-    is_settled: jax.Array
     has_news: jax.Array
     has_arrived: jax.Array
     is_crowded: jax.Array
-
-    @classmethod
-    def first(cls, problem: Problem) -> "Search | None":
-        """Return the state before the search, if the problem allows one."""
-        if not problem.allows_search:
-            return None
-        nowhere, no = Pool.blank(problem.layout.size, problem.num_particles), xp.array(False)
-        return cls(Peaks(*nowhere[:2]), as_float(0), no, no, no, no)
 
 
 class Findings(NamedTuple):
@@ -74,7 +62,7 @@ class Findings(NamedTuple):
     has_gradient: jax.Array
     rounding: jax.Array
     penalty: Penalty
-    search: Search | None
+    search: Search
 
     def applied_to(self, problem: Problem) -> Problem:
         """Return the problem, with what is known of its gradient and of any penalty."""
@@ -108,7 +96,7 @@ class Estimation(NamedTuple):
     @classmethod
     def first(cls, problem: Problem, route: Route, num_draws: int) -> "Estimation":
         """Return the state before the first round, which will probe `route`."""
-        zero, infinity = as_float(0), as_float(xp.inf)
+        zero, infinity, no = as_float(0), as_float(xp.inf), xp.array(False)
         findings = Findings(
             pool=problem.blank_pool(problem.pool_size),
             pool_log_evidence=-infinity,
@@ -121,7 +109,7 @@ class Estimation(NamedTuple):
             has_gradient=xp.array(True),
             rounding=zero,
             penalty=Penalty.none(),
-            search=Search.first(problem),
+            search=Search(zero, no, no, no),
         )
         return cls(
             stage=xp.int32(Stage.PROBE),
@@ -144,7 +132,7 @@ class Estimation(NamedTuple):
     def lacks_modes(self) -> jax.Array:
         """Whether the last round's runs could not reach a mode that the search has found."""
         source, search = self.route.source, self.findings.search
-        if source.fitted is None or search is None:
+        if source.fitted is None:
             return xp.array(False)
         return search.has_news | (source.fitted.has_modes & (source.origin != Origin.FITTED))
 
@@ -170,9 +158,7 @@ class Estimation(NamedTuple):
         """Return a status for what other rounds say against the last one's estimate."""
         highest = self.log_evidence(goal) + 4 * self.runs.weights.stderr
         search = self.findings.search
-        is_unexplored = self.findings.prior_runs.cast_doubt(
-            self.runs, search is not None and search.has_arrived
-        )
+        is_unexplored = self.findings.prior_runs.cast_doubt(self.runs, search.has_arrived)
         return first_failure(
             {
                 Status.ROUTES_DISAGREE: highest < self.findings.log_floor,
@@ -194,7 +180,7 @@ class Estimation(NamedTuple):
         sure = first_failure(
             {
                 Status.PRECISION_LOST: self.findings.rounding > limit,
-                Status.UNEXPLORED: self.lacks_modes | (search is not None and search.is_crowded),
+                Status.UNEXPLORED: self.lacks_modes | search.is_crowded,
             }
         )
         return functools.reduce(or_else, (self.status, health.status, sure, doubt, flaw))

@@ -39,7 +39,7 @@ _MAX_MISFIT_RATIO = 0.7
 # A hierarchy that leaves more of the scores unexplained is not worth a fit.
 _MAX_SCORE_MISFIT = 0.3
 # Marginals of many parts are tried for this many coordinates, on a misfit above this for each.
-_MAX_FINE_SIZE, _POOR_MISFIT = 32, 1.0
+_MAX_FINE_SIZE, _POOR_MISFIT = 32, 0.3
 _STEPS_AFTER_SPLIT = 2
 _MAX_FRUITLESS_SPLITS = 2
 # No part of a reference reads this far down its table of noise.

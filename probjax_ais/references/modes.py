@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import as_float, product, set_at, xp
@@ -16,7 +17,6 @@ from probjax_ais.population.noise import Noise, fork
 from probjax_ais.population.particles import take
 from probjax_ais.references.mixture import Mixture
 from probjax_ais.references.pool import Pool
-from probjax_ais.references.search import Peaks
 from probjax_ais.references.student import Gaussian, Student, match_scores
 
 # Maps positions (d, n) to the target there, and to whether the sampler never goes there, (n,).
@@ -40,7 +40,7 @@ class Cover(NamedTuple):
 
 class _Attempts(NamedTuple):
     cover: Cover
-    promises: jax.Array  # Each peak's rough mass, or -inf once it has been seen to.
+    promises: jax.Array  # -inf once a peak has been seen to.
     log_mass: jax.Array
     num_fruitless: jax.Array
 
@@ -54,13 +54,17 @@ def no_modes(size: int) -> Mixture:
 def cover(
     key: jax.Array,
     survey: Survey,
-    peaks: Peaks,
+    peaks: jax.Array,
+    promises: jax.Array,
     known: Gaussian,
     log_mass: jax.Array,
-    max_batches: jax.Array,
+    max_batches: ArrayLike,
 ) -> Cover:
-    """Weigh the most promising peaks in turn. The `known` part of the target has `log_mass`."""
-    size, width = peaks.columns.shape
+    """Weigh `peaks` (d, n) in the order of `promises`, which are rough logs of their masses.
+
+    The `known` part of the target has `log_mass`.
+    """
+    size, width = peaks.shape
     modes = no_modes(size)
 
     def is_open(state: _Attempts) -> jax.Array:
@@ -70,14 +74,14 @@ def cover(
 
     def attempt(state: _Attempts) -> _Attempts:
         (modes, _, num_batches), chosen = state.cover, xp.argmax(state.promises)
-        start = known._replace(mean=take(peaks.columns, chosen, axis=-1))
+        start = known._replace(mean=take(peaks, chosen, axis=-1))
         local, log_mass = _weigh_mode(fork(key, num_batches), survey, start, width)
         matters = log_mass > state.log_mass + math.log(_LEAST_MASS)
         has_room = modes.num_parts < len(modes.log_shares)
         total = xp.where(matters, xp.logaddexp(state.log_mass, log_mass), state.log_mass)
         share = xp.clip(xp.exp(log_mass - total), _LEAST_SHARE, _LARGEST_SHARE)
         modes = select(matters & has_room, _with_part(modes, local, share), modes)
-        is_same = sum_rows(local.whiten(peaks.columns) ** 2) < size + 9
+        is_same = sum_rows(local.whiten(peaks) ** 2) < size + 9
         return _Attempts(
             Cover(modes, matters & ~has_room, num_batches + _NUM_ROUNDS),
             xp.where(is_same | (xp.arange(width) == chosen), -xp.inf, state.promises),
@@ -85,7 +89,7 @@ def cover(
             state.num_fruitless + ~matters,
         )
 
-    zero, promises = xp.int32(0), xp.where(xp.isnan(peaks.log_masses), -xp.inf, peaks.log_masses)
+    zero = xp.int32(0)
     first = _Attempts(Cover(modes, xp.array(False), zero), promises, as_float(log_mass), zero)
     return control.while_loop(is_open, attempt, first).cover
 
@@ -111,16 +115,15 @@ def _weigh_mode(
         points, is_missed = survey(old.place(offsets))
         is_missed &= xp.isfinite(points.logdensities)
 
-        squares = sum_rows(normals**2)
-        is_within = points.logdensities > points.logdensities[0] - squares / 2
+        is_within = points.logdensities > points.logdensities[0] - sum_rows(normals**2) / 2
         scaled = old.scaled(take(log_widths, xp.minimum(xp.sum(is_within), width - 1)))
         shares = as_float(is_missed)
         centre = moments.mean(offsets, shares)
         inner = match_scores(offsets - centre[:, None], product(old.root.T, points.scores), shares)
         matched = old.around(inner._replace(mean=inner.mean + centre))
 
-        log_peak = -old.log_volume - size / 2 * math.log(2 * math.pi)
-        log_weights = xp.where(is_missed, points.logdensities - log_peak + squares / 2, -xp.inf)
+        log_weights = points.logdensities - old.logdensities(old.place(offsets))
+        log_weights = xp.where(is_missed, log_weights, -xp.inf)
         log_mass = weights.log_sum(log_weights)[0] - math.log(width)
         guess = _Guess(old, log_mass, xp.where(index == 0, 0, weights.ess(log_weights)))
         return select(index == 0, scaled, matched), select(guess.ess > best.ess, guess, best)

@@ -11,7 +11,7 @@ from probjax_ais._jax.arrays import (
 )
 from probjax_ais.population.particles import take
 from probjax_ais.population.resampling import systematic
-from probjax_ais.population.weights import log_sum
+from probjax_ais.population.weights import is_live, log_sum
 
 
 class Pool(NamedTuple):
@@ -54,6 +54,13 @@ class Pool(NamedTuple):
         ratios = self.logdensities - logdensities
         variance = _average((ratios - _average(ratios, weights)[..., None]) ** 2, weights)
         return xp.where(xp.isnan(variance), xp.inf, variance)
+
+    def log_mass(self, logdensities: jax.Array, log_weights: jax.Array) -> jax.Array:
+        """Estimate the log of the target's integral, from a normalised density that is near it."""
+        inverses = xp.where(
+            is_live(log_weights), log_weights + logdensities - self.logdensities, -xp.inf
+        )
+        return (log_sum(log_weights) - log_sum(inverses))[0]
 
     def blend(
         self, key: jax.Array, other: "Pool", log_weights: jax.Array, share: jax.Array

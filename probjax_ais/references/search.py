@@ -15,8 +15,11 @@ from probjax_ais._jax import control
 from probjax_ais._jax.arrays import as_float, product, xp
 from probjax_ais._jax.control import select
 from probjax_ais.population.fusion import sum_rows
+from probjax_ais.population.noise import fork
 from probjax_ais.population.particles import take
 from probjax_ais.references.ascent import Evaluate, climb
+from probjax_ais.references.mixture import Mixture
+from probjax_ais.references.modes import cover
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.student import Gaussian
 
@@ -25,15 +28,50 @@ MAX_SEARCH_SIZE = 256
 # A model of this many operations or fewer gets all the draws, and a dearer one as much work.
 _MAX_DRAWS, _CHEAP_OPERATIONS = 102_400, 2000
 _MIN_BATCHES, _MIN_STEPS, _MAX_STEPS = 2, 10, 40
+# In nats: how much worse the source must cover a point than any that the sampler has visited.
+_MARGIN = 1.0
 # A region is missed once in 20 searches if this many draws are expected in it.
 _EXPECTED_DRAWS = 3.0
 
 
-class Peaks(NamedTuple):
-    """Where n climbs ended, and a rough log of the mass about each, up to a constant."""
+class Target(NamedTuple):
+    """A density, for (d, `width`) matrices of points.
 
-    columns: jax.Array
-    log_masses: jax.Array
+    Attributes:
+        evaluate: Gives its log and its scores.
+        compare: Also gives its log ratio to the density that the sampler starts from.
+        draw: Maps a key to points among which to search.
+    """
+
+    evaluate: Evaluate
+    compare: Callable[[jax.Array], tuple[Pool, jax.Array]]
+    draw: Callable[[jax.Array], jax.Array]
+    width: int
+
+
+class Known(NamedTuple):
+    """The part of a target that a sampler has visited.
+
+    Attributes:
+        shape: A Gaussian that is as wide.
+        height: The highest log density there.
+        log_mass: The log of its integral.
+        reach: The highest log ratio there; see `Target.compare`.
+    """
+
+    shape: Gaussian
+    height: jax.Array
+    log_mass: jax.Array
+    reach: jax.Array
+
+
+class Found(NamedTuple):
+    """The fields of a `Cover`, for the whole search, and the log density where each climb ended."""
+
+    modes: Mixture
+    is_crowded: jax.Array
+    num_batches: jax.Array
+    heights: jax.Array
 
 
 def batches_for(num_operations: int, width: int) -> int:
@@ -47,47 +85,55 @@ def reach_of(num_draws: ArrayLike) -> jax.Array:
     return xp.minimum(_EXPECTED_DRAWS / as_float(num_draws), 1)
 
 
-def find_peaks(
-    evaluate: Evaluate,
-    draw: Callable[[jax.Array], jax.Array],
-    known: Gaussian,
-    height: jax.Array,
-    width: int,
-    num_batches: ArrayLike,
-) -> tuple[Peaks, jax.Array]:
-    """Return the peaks, and how many batches were evaluated in all.
+def find_modes(
+    key: jax.Array,
+    target: Target,
+    known: Known,
+    num_batches: jax.Array,
+    max_batches: ArrayLike = np.inf,
+) -> Found:
+    """Screen `num_batches` of draws, climb, and weigh the peaks that lie beyond what is `known`."""
+    shape, size = known.shape, len(known.shape.mean)
 
-    Args:
-        evaluate: The target.
-        draw: Maps the number of a batch to its points, shape (d, width).
-        known: A Gaussian as wide as the known part of the target.
-        height: The highest log density in that part.
-        width: The number of points in a batch, and of climbs.
-        num_batches: How many to screen.
-    """
+    def evaluate(whitened: jax.Array) -> Pool:
+        return _whitened(shape, target.evaluate(shape.place(whitened)))
 
-    def whiten(points: Pool) -> Pool:
-        scores = product(known.root.T, points.scores)
-        return Pool(known.whiten(points.columns), points.logdensities, scores)
+    def survey(columns: jax.Array) -> tuple[Pool, jax.Array]:
+        points, log_ratios = target.compare(columns)
+        return points, log_ratios > known.reach + _MARGIN
 
-    # Each climb has one criterion, and shares its draws with neighbours that have the others.
-    lanes, size = np.arange(width), len(known.mean)
-    criteria, rivals = lanes % 4, (lanes + np.arange(4)[:, None]) % width
+    starts = _screen(fork(key, 0), target, known, num_batches)
+    ends = climb(evaluate, starts, known.height, xp.clip(num_batches, _MIN_STEPS, _MAX_STEPS))
+    peaks, is_missed = survey(shape.place(ends.points.columns))
+    promises = peaks.logdensities + size / 2 * xp.log(ends.variances)
+    promises = xp.where(is_missed & ~xp.isnan(promises), promises, -xp.inf)
+    spent = num_batches + ends.num_steps + 1
+    arguments = peaks.columns, promises, shape, known.log_mass, max_batches - spent
+    modes, is_crowded, more = cover(fork(key, 1), survey, *arguments)
+    return Found(modes, is_crowded, spent + more, peaks.logdensities)
 
-    def screen(index: jax.Array, best: tuple[jax.Array, Pool]) -> tuple[jax.Array, Pool]:
-        points = whiten(evaluate(draw(index)))
-        merits = _suspicions(points, height)[criteria, rivals]
-        winners = (lanes + xp.argmax(merits, axis=0)) % width
+
+def _screen(key: jax.Array, target: Target, known: Known, num_batches: jax.Array) -> Pool:
+    """Return a batch of the most suspicious draws, whitened."""
+    # Each place has one criterion, and shares its draws with neighbours that have the others.
+    places = np.arange(target.width)
+    criteria, rivals = places % 4, (places + np.arange(4)[:, None]) % target.width
+
+    def add_batch(index: jax.Array, best: tuple[jax.Array, Pool]) -> tuple[jax.Array, Pool]:
+        points = _whitened(known.shape, target.evaluate(target.draw(fork(key, index))))
+        merits = _suspicions(points, known.height)[criteria, rivals]
+        winners = (places + xp.argmax(merits, axis=0)) % target.width
         new = xp.max(merits, axis=0), take(points, winners, axis=-1)
         return select(new[0] > best[0], new, best)
 
-    lowest = xp.full(width, -xp.inf, float)
-    nothing = Pool.blank(size, width)._replace(logdensities=lowest)
-    _, starts = control.fori_loop(0, num_batches, screen, (lowest, nothing))
-    max_steps = xp.where(num_batches > 0, xp.clip(num_batches, _MIN_STEPS, _MAX_STEPS), 0)
-    ends = climb(lambda z: whiten(evaluate(known.place(z))), starts, height, max_steps)
-    log_masses = ends.points.logdensities + size / 2 * xp.log(ends.variances)
-    return Peaks(known.place(ends.points.columns), log_masses), num_batches + ends.num_steps
+    lowest = xp.full(target.width, -xp.inf, float)
+    nothing = Pool.blank(len(known.shape.mean), target.width)._replace(logdensities=lowest)
+    return control.fori_loop(0, num_batches, add_batch, (lowest, nothing))[1]
+
+
+def _whitened(shape: Gaussian, points: Pool) -> Pool:
+    scores = product(shape.root.T, points.scores)
+    return Pool(shape.whiten(points.columns), points.logdensities, scores)
 
 
 def _suspicions(points: Pool, height: jax.Array) -> jax.Array:

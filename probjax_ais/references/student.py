@@ -51,6 +51,11 @@ class Gaussian(NamedTuple):
         """Invert `place`."""
         return product(self.inverse_root, columns - self.mean[:, None])
 
+    def logdensities(self, columns: jax.Array) -> jax.Array:
+        """Return the log density at (d, n) positions."""
+        squares = sum_rows(self.whiten(columns) ** 2) + len(columns) * math.log(2 * math.pi)
+        return -squares / 2 - self.log_volume
+
     def around(self, inner: "Gaussian") -> "Gaussian":
         """Return the law of the positions, if z follows `inner`."""
         return Gaussian(

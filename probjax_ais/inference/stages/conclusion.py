@@ -64,7 +64,7 @@ def sum_up(
         nan_share=last.findings.nan_share,
         offender=runs.health.offender,
         traits=unknown,
-        search_reach=reach_of(0 if search is None else search.num_draws),
+        search_reach=reach_of(search.num_draws),
     )
 
 
@@ -77,8 +77,10 @@ def in_users_terms(
     offender = law.constrain(free.offender)[0]
     for checked in filter(None, (own, sample)):
         offender = select(checked.status == Status.OK, offender, checked.offender)
-    declared = zip(law.supports, jax.tree.leaves(problem.anchor), strict=True)
-    supports = tuple(None if s and s.kind == "found" else s for s, leaf in declared if leaf.size)
+    declared = zip(
+        problem.model.path.logprior.unpack().supports, jax.tree.leaves(problem.anchor), strict=True
+    )
+    supports = tuple(support for support, leaf in declared if leaf.size)
     count = min(_MAX_PRIOR_DRAWS, len(free.loglikelihoods))
     draws, logdensities = jax.tree.map(lambda x: x[:count], (sample.draws, sample.logdensities))
     draws, log_volumes = law.constrain(draws, count)

@@ -17,7 +17,6 @@ from probjax_ais.population.particles import take
 
 # The most places in the pool that independent runs from the prior may take.
 _SHARE_OF_PRIOR_RUNS = 0.25
-_NUM_ROUNDING_PROBES = 256
 
 
 def note_findings(problem: Problem, goal: Goal, state: Estimation) -> Estimation:
@@ -32,9 +31,7 @@ def note_findings(problem: Problem, goal: Goal, state: Estimation) -> Estimation
     if problem.allows_references:
         is_due = state.needs_coverage & ~state.is_at(Stage.DONE)
         prior_runs = when(is_due, lambda old: old.compared_with(problem, source), prior_runs)
-    search = findings.search and findings.search._replace(
-        has_news=findings.search.has_news & state.is_at(Stage.DONE)
-    )
+    search = findings.search._replace(has_news=findings.search.has_news & state.is_at(Stage.DONE))
     lowest = xp.min(runs.kept.loglikelihoods)
     findings = findings._replace(
         prior_runs=prior_runs,
@@ -50,7 +47,7 @@ def measure_rounding(problem: Problem, is_wanted: jax.Array, state: Estimation) 
     """Find out how far rounding moves the log posterior at the last round's draws."""
 
     def measure(_: jax.Array) -> jax.Array:
-        places = np.arange(_NUM_ROUNDING_PROBES) % len(state.runs.draws[1])
+        places = np.arange(problem.num_particles) % len(state.runs.draws[1])
         return problem.model.rounding_error(take(state.runs.draws[0], places), problem.anchor)
 
     is_due = is_wanted & problem.has_likelihood & (state.runs.weights.total > 0)
@@ -105,7 +102,7 @@ def order_next_round(problem: Problem, goal: Goal, state: Estimation) -> Estimat
         num_live=runs.num_live,
         spent=state.spent,
         verdict=state.verdict(goal),
-        has_failed=(runs.health.status != Status.OK) | (search is not None and search.is_crowded),
+        has_failed=(runs.health.status != Status.OK) | search.is_crowded,
         is_doubted=state.doubt(goal) != Status.OK,
         may_repair=state.needs_coverage,
         has_uncovered=xp.any(state.findings.prior_runs.uncovered(runs)),

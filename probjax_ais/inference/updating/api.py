@@ -1,13 +1,15 @@
 """`update`: SMC from the old draws, with an error bar from their family trees."""
 
 import dataclasses
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import add_at, xp
+from probjax_ais._jax.arrays import add_at, as_float, xp
 from probjax_ais.core import placement
 from probjax_ais.core.checks import check_count, check_key, is_tracing
 from probjax_ais.core.compilation import compiled, one_snapshot
@@ -16,14 +18,16 @@ from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.status import Status, first_failure, has_failed, if_estimate, or_else
 from probjax_ais.densities.density import LogDensity, nan_as_zero
 from probjax_ais.densities.posterior import PosteriorPath
-from probjax_ais.inference import driver
+from probjax_ais.densities.rounding import MAX_ROUNDING
+from probjax_ais.inference import driver, widening
 from probjax_ais.inference.model import Model, Profile
 from probjax_ais.inference.problem import suits_host
 from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.inference.tuned_smc import TunedSmc, has_usable_gradient
-from probjax_ais.inference.updating import revival
+from probjax_ais.inference.updating import revival, search
 from probjax_ais.inference.updating.checks import check_model, terms_at
 from probjax_ais.inference.updating.path import Change, Declared
+from probjax_ais.inference.updating.refit import refit
 from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
 from probjax_ais.moves.ensemble import Move, PopulationMove
 from probjax_ais.moves.mapped import as_population_move
@@ -31,6 +35,7 @@ from probjax_ais.population import particles as population
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise, fork, words_of
 from probjax_ais.population.reweighting import rejects_nan
+from probjax_ais.references.search import MAX_SEARCH_SIZE
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import smc
 from probjax_ais.tempering.state import initial_state
@@ -55,9 +60,9 @@ def update(
 ) -> Inference:
     """Return the posterior and evidence under a new likelihood, by SMC from the old posterior.
 
-    Data may be appended, revised or dropped. The error bar grows with each update. If a small run
-    from the prior finds a mode that the old data had ruled out, the status is `NEW_MODE`. Works
-    under `jit` and `vmap`.
+    Data may be appended, revised or dropped. The error bar grows with each update. If a search
+    finds a mode that the old draws lack, it starts afresh with `infer`. It works under `jit` and
+    `vmap` too, where such a mode gives the status `NEW_MODE`.
 
     Args:
         key: A random key.
@@ -79,27 +84,47 @@ def update(
     if has_failed(result.status):
         raise ValueError(f"A result that has failed cannot be updated: {result!r}.")
     rejects_nan(on_nan)
+    check_count("num_copies", num_copies)
     prior = pack(Declared(pack_function("logprior", logprior), result.traits.supports))
     paths = (
         PosteriorPath(prior, pack_function("old_loglikelihood", old_loglikelihood)),
         PosteriorPath(prior, pack_function("new_loglikelihood", new_loglikelihood)),
     )
     own_move = None if move is None else as_population_move(move)
+    carry = partial(_update, key, result, paths, own_move, Static((num_copies, on_nan)))
+    if widening.can_widen() and widening.is_wide(result.particles):
+        carried = widening.widened(carry)
+    else:
+        carried = carry()
+    if throw:
+        raise_failure(carried)
+    return carried
+
+
+def _update(
+    key: jax.Array,
+    result: Inference,
+    paths: tuple[PosteriorPath, PosteriorPath],
+    move: PopulationMove | None,
+    options: Static,
+) -> Inference:
     result, layout = placement.replicate(result.without_plan()), Layout.of_any(result.particles)
-    size = check_count("num_copies", num_copies) * len(result.loglikelihoods)
     is_local = all(getattr(x, "is_fully_addressable", True) for x in _concrete_leaves(result))
     with one_snapshot():
         models = tuple(
             Model(path, _profile(path, Static((layout, move is None))).value) for path in paths
         )
-        args = words_of(key), result, *models, own_move, Static((num_copies, on_nan))
-        if move is None and is_local and suits_host(layout.size, size // num_copies):
+        args = words_of(key), result, *models, move, options
+        if move is None and is_local and suits_host(layout.size, len(result.loglikelihoods)):
             carried = driver.execute(None, _carry, *args)
         else:
             carried = placement.compile_at(None, _carry, *args)
-    if throw:
-        raise_failure(carried)
-    return carried if is_tracing() or not is_local else jax.device_put(carried)
+    if is_tracing() or not is_local:
+        return carried
+    needs_refit = int(carried.status) in (Status.NEW_MODE, Status.PRECISION_LOST)
+    if needs_refit and population.is_real(result.particles):
+        carried = refit(key, carried, paths[1], options.value[1])
+    return carried if carried.traits.was_widened else jax.device_put(carried)
 
 
 def _concrete_leaves(tree: PyTree) -> list[Any]:
@@ -169,9 +194,26 @@ def _carry(
     is_incomplete = revival.has_missed_mass(
         others.population, gains[count:], particles, gains[:count], log_evidence, num_effective
     )
-    failures = {Status.STEP_CAP: end.temperature != 1, Status.NEW_MODE: is_incomplete}
+    found = search.Finding(xp.array(False), as_float(1), as_float(0))
+    if new.profile.has_reverse_mode and population.num_coordinates(anchor) <= MAX_SEARCH_SIZE:
+        look = partial(search.look_for_modes, fork(key, 4), new, anchor, particles)
+        found = control.when(
+            end.status == Status.OK, lambda _: look(result.traits.prior_draws), found
+        )
+    rounding = new.rounding_error(population.take(particles, np.arange(_WIDTH) % count), anchor)
+    stderr = xp.hypot(stderr, rounding)
+    failures = {
+        Status.PRECISION_LOST: rounding > MAX_ROUNDING,
+        Status.STEP_CAP: end.temperature != 1,
+        Status.NEW_MODE: is_incomplete | found.has_news,
+    }
     status = or_else(end.status, first_failure(failures))
-    spent = 2 * (run.num_evaluations + len(gains)) + count + others.num_evaluations
+    spent = (
+        2 * (run.num_evaluations + len(gains))
+        + count
+        + others.num_evaluations
+        + found.num_evaluations
+    )
     return dataclasses.replace(
         result,
         particles=particles,
@@ -184,6 +226,7 @@ def _carry(
         num_effective_draws=num_effective,
         nan_share=result.nan_share + (1 - result.nan_share) * end.nan_share,
         offender=end.bookkeeping.offender,
+        search_reach=found.reach,
     )
 
 

@@ -56,7 +56,9 @@ def find_bounds(key: jax.Array, problem: Problem) -> jax.Array:
 
     walls, far = xp.arange(2 * size, dtype=xp.int32), _as_ranks(extremes + signs * _REACH * ranges)
     inner, outer, _ = control.while_loop(has_gap, bisect, (_as_ranks(extremes), far, far))
-    ends, is_wall = _as_floats(outer, draws.dtype), inner != outer
+    pairs = zip(problem.prior.supports, layout.leaves, strict=True)
+    is_undeclared = np.concatenate([np.full(leaf.size, own is None) for own, leaf in pairs])
+    ends, is_wall = _as_floats(outer, draws.dtype), (inner != outer) & np.tile(is_undeclared, 2)
     is_zero = xp.abs(ends) < _NEAR_ZERO * xp.abs(extremes)
     ends = xp.where(is_zero & (signs * ends < 0), signs * xp.finfo(ends.dtype).tiny, ends)
 
