@@ -146,11 +146,11 @@ def _fit_gaussians(
         values, memberships = carry[0].weigh(points)
         # One imagined point keeps a part from collapsing onto a few real ones.
         counts = memberships.sum(axis=2, keepdims=True) + 1
-        means = (memberships * points).sum(axis=2, keepdims=True) / counts
+        means = ((memberships * points).sum(axis=2, keepdims=True) + carry[0].means) / counts
         squares = (memberships * (points - means) ** 2).sum(axis=2, keepdims=True) + 0.1 * (
             3 / num_free
         ) ** 3
-        shares = counts / counts.sum(axis=0) + _WIDE_SHARE * is_wide
+        shares = counts / counts.sum(axis=0) + _WIDE_SHARE * num_free / 3 * is_wide
         new = Gaussians(
             xp.where(is_wide, first.means, means),
             xp.where(is_wide, first.scales, xp.sqrt(squares / counts)),

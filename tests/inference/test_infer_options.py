@@ -9,7 +9,7 @@ from jax.tree_util import Partial
 from scipy import special, stats
 
 import probjax_ais as pa
-from probjax_ais.population.batching import largest_array, safe_batch_size
+from probjax_ais.population.batching import cost_of, safe_batch_size
 from probjax_ais.population.weight_moments import WeightMoments
 from tests.helpers import G_LOG_Z, KEY, assert_estimates, normal_prior, normals, observe_two, walk
 
@@ -139,7 +139,7 @@ def test_batch_size_follows_the_largest_array():
         found = []
         jax.eval_shape(
             lambda rows: found.append(
-                safe_batch_size(largest_array(lambda x: jnp.sum(rows @ x), jnp.ones(3)), 512)
+                safe_batch_size(cost_of(lambda x: jnp.sum(rows @ x), jnp.ones(3))[0], 512)
             ),
             rows,
         )
