@@ -63,17 +63,23 @@ def ours(work: Work) -> Program:
         "mala": pa.mala(dense=work.dense),
         "rw": pa.random_walk(dense=work.dense),
     }[work.move]
-    options = {"adaptive": {"target_ess": TARGET_ESS}, "waste-free": {"waste_free": CHAIN_LENGTH}}
+    moves = {"num_mcmc_steps": work.num_moves}
+    options = {
+        "adaptive": {"target_ess": TARGET_ESS, **moves},
+        "waste-free": {"waste_free": CHAIN_LENGTH},
+    }
     sampler = pa.ais if work.mode == "ais" else pa.smc
-    kernel = sampler(*work.model[:2], move=move, **options.get(work.mode, {}))
+    kernel = sampler(*work.model[:2], move=move, **options.get(work.mode, moves))
     args = () if work.mode == "adaptive" else (work.schedule,)
     num_steps = 1000 if work.mode == "adaptive" else len(work.schedule)
     key = jax.random.key(0)
     params = kernel.init_params(kernel.init(key, work.draw(key)), step_size=work.model.step_size)
 
     def program(key: jax.Array, particles: Any) -> Outcome:
-        result = pa.run(key, kernel, kernel.init(key, particles), params, num_steps, args=args)
-        return Outcome(result.state.particles, result.log_evidence, result.num_steps_taken)
+        state = kernel.init(key, particles)
+        # Nothing is tuned, so some runs rightly end in a status.
+        result = pa.run(key, kernel, state, params, num_steps, args=args, throw=False)
+        return Outcome(result.state.particles, result.state.log_evidence, result.num_steps_taken)
 
     return program
 

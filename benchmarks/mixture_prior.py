@@ -88,9 +88,12 @@ def true_law() -> tuple[np.ndarray, np.ndarray]:
 
 
 def sampled_law(
-    schedule: Any, times: Any, variance: str = "posterior"
+    schedule: Any, times: Any, variance: str = "posterior", multistep: bool = True
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return the law of the ancestral sampler's last point, by quadrature in NumPy."""
+    """Return the law of the sampler's last point, by quadrature in NumPy.
+
+    The denoised estimate before counts by its mean and variance given each point.
+    """
     signals, noises = np.array(schedule.scales(jnp.asarray(times)), float)
     decays = signals[:-1] / signals[1:]
     added = noises[:-1] ** 2 - (decays * noises[1:]) ** 2
@@ -98,22 +101,33 @@ def sampled_law(
     widths = np.hypot(signals, noises)
     points = np.linspace(-7, 7, 4000) * widths[0]
     masses = _normal(points, 0, widths[0]) * (points[1] - points[0])
-    for i, spread in enumerate(spreads):
+    kept = (decays * noises[1:] / noises[:-1]) ** 2
+    pulls = signals[1:] * 3 / 8 * (1 - kept ** (4 / 3)) * (multistep and variance == "posterior")
+    pulls[0], before, doubt = 0, 0, np.zeros_like(points)
+    for i, pull in enumerate(pulls):
         variance_now = (signals[i] * SCALE) ** 2 + noises[i] ** 2
         gaps = points[:, None] - signals[i] * MEANS
         shares = SHARES * np.exp(
             -(gaps**2 - np.min(gaps**2, 1, keepdims=True)) / (2 * variance_now)
         )
         score = -np.sum(shares * gaps, axis=1) / (shares.sum(axis=1) * variance_now)
-        centres = (points + added[i] * score) / decays[i]
+        denoised = (points + noises[i] ** 2 * score) / signals[i]
+        centres = (points + added[i] * score) / decays[i] + pull * (denoised - before)
+        spread = np.sqrt(spreads[i] ** 2 + pull**2 * doubt)[:, None]
         spacing = min(spreads[i : i + 2].min() / 2, 0.005 * widths[i + 1])
-        reach, half = int(6 * spread / spacing) + 1, int(8 * widths[i + 1] / spacing)
+        reach, half = int(6 * spread.max() / spacing) + 1, int(8 * widths[i + 1] / spacing)
         cells = np.round(centres / spacing).astype(int)[:, None] + np.arange(-reach, reach + 1)
         flows = masses[:, None] * _normal(cells * spacing, centres[:, None], spread) * spacing
-        masses = np.bincount(cells.clip(-half, half).ravel() + half, flows.ravel(), 2 * half + 1)
+        cells = cells.clip(-half, half).ravel() + half
+        masses, first, second = (
+            np.bincount(cells, (flows * denoised[:, None] ** power).ravel(), 2 * half + 1)
+            for power in range(3)
+        )
+        before = first / np.maximum(masses, 1e-300)
+        doubt = np.maximum(second / np.maximum(masses, 1e-300) - before**2, 0)
         points = spacing * np.arange(-half, half + 1)
     return points, masses
 
 
-def _normal(x: np.ndarray, mean: Any, scale: float) -> np.ndarray:
+def _normal(x: np.ndarray, mean: Any, scale: Any) -> np.ndarray:
     return np.exp(-(((x - mean) / scale) ** 2) / 2) / (scale * np.sqrt(2 * np.pi))

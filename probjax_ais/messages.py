@@ -2,6 +2,8 @@
 
 from probjax_ais.core.status import Status
 
+_RAW_ESTIMATE = "To average Z over many runs, pass throw=False and read result.state.log_evidence."
+
 MESSAGES = {
     Status.OK: "The run succeeded.",
     Status.STEP_CAP: (
@@ -41,8 +43,9 @@ MESSAGES = {
     Status.STUCK: (
         "The move cannot move: it rejects nearly every proposal, or its steps are far too "
         "short. Set step_size and inverse_mass_matrix to suit the target's scales, or tune "
-        "them with kernel.default_adaptation(). If they were tuned, as by infer, look for a "
-        "constraint that no step can keep, and reparametrise."
+        "them with kernel.default_adaptation(). If they were tuned, raise the temperature more "
+        "slowly, as target_ess does, or look for a constraint that no step can keep, and "
+        "reparametrise."
     ),
     Status.PRECISION_LOST: (
         "The log density is so large that rounding changes it by a nat or more, which hides "
@@ -100,6 +103,16 @@ MESSAGES = {
     Status.NEW_MODE: (
         "Under the new likelihood, runs from the prior reach a mode that the old draws lack, so "
         "update cannot weigh it. Call infer with the new likelihood."
+    ),
+    Status.WEIGHTS_COLLAPSED: (
+        "Too few particles carried the weight, so log Z may be off by a nat or more. Use more "
+        "particles, or smaller steps: a target_ess for smc, optimize_schedule for ais, more times "
+        f"or a better twist for diffusion_smc. {_RAW_ESTIMATE}"
+    ),
+    Status.POOR_MIXING: (
+        "The same few families of particles won step after step, so log Z may be off by a nat or "
+        "more. For smc, leave out num_mcmc_steps or raise it, lengthen waste_free, or tune the "
+        f"move with kernel.default_adaptation(). Otherwise use more particles. {_RAW_ESTIMATE}"
     ),
 }
 BLAMES_A_PARTICLE = (

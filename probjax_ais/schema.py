@@ -6,7 +6,8 @@ only to rebuild one.
 
 An entry is `tag: ("module:Class", "fields")`. A field is written `stored=attribute`, or once if
 both are alike. A field that is added to a released type ends in `?`: older files load with None
-there, and it has no say in recognising a problem. An attribute that is not listed loads as None.
+there. It has a say in recognising a problem only in `DESCRIBED`, and only if the file has it. An
+attribute that is not listed loads as None.
 """
 
 # What `save` and checkpoints can hold.
@@ -76,7 +77,7 @@ TYPES = {
     ),
     "sampler_bookkeeping": (
         "tempering.state:Bookkeeping",
-        "evidence_remainder has_resampled idle_steps chain_variances offender",
+        "evidence_remainder has_resampled idle_steps chain_variances offender genealogy?",
     ),
     "sampler_cache": ("tempering.state:Cache", "evaluation anchor"),
     "sampler_info": (
@@ -89,7 +90,11 @@ TYPES = {
     ),
     "diffusion_bookkeeping": (
         "diffusion.state:Bookkeeping",
-        "log_twist evidence_remainder offender memory",
+        "log_twist evidence_remainder offender memory denoised? genealogy?",
+    ),
+    "genealogy": (
+        "population.genealogy:Genealogy",
+        "ends gains closed_variance independent_variance has_collapsed",
     ),
     "diffusion_info": ("diffusion.state:DiffusionInfo", "ess resampled ancestors"),
     "score_fit": ("diffusion.refitting:Warmup", "frame mixture log_mass num_modes"),
@@ -152,13 +157,14 @@ TYPES = {
 # What holds code, and so is only described, to recognise a checkpoint's problem. An attribute may
 # be a dotted path. Those that change no result, such as `batch_size`, are left out.
 _RESAMPLING = "resampling=selection.scheme resampling_threshold=selection.threshold"
-_GUIDE = "predict log_potential schedule shape use_gradient variance"
+_GUIDE = "predict log_potential schedule shape use_gradient variance multistep?"
 DESCRIBED = {
     "sampler": (
         "tempering.kernel:Sampler",
         f"path {_RESAMPLING} move=mutation.move num_mcmc_steps=mutation.num_moves "
         "waste_free=mutation.keep_all target_correlation=mutation.patience.target_correlation "
-        "max_mcmc_steps=mutation.patience.max_moves target_ess final_temperature reject_nan",
+        "max_mcmc_steps=mutation.patience.max_moves until_mixed=mutation.until_mixed? "
+        "target_ess final_temperature reject_nan",
     ),
     "posterior_path": ("densities.posterior:PosteriorPath", "logprior loglikelihood"),
     "geometric_path": ("densities.paths:GeometricPath", "logbase logtarget"),
@@ -182,7 +188,7 @@ DESCRIBED = {
     ),
     "diffusion_model": (
         "diffusion.model:DiffusionModel",
-        "network schedule shape predicts params batched clip variance",
+        "network schedule shape predicts params batched clip variance multistep?",
     ),
     "reference": ("densities.unconstrained:Reference", "logdensity sample"),
     "adaptor": ("core.contract:Adaptor", "init update finalize"),

@@ -71,6 +71,8 @@ class Kernel(Protocol):
     - `status(state) -> Status`: anything but `Status.OK` stops the run.
     - `is_done(state) -> bool | None`: true stops the run; None if there is no end to reach.
     - `finalize(state) -> state`: make last checks and drop caches, once after the last step.
+    - `judge(state) -> Status`: what the last state's estimate deserves. It fails the result, and
+      leaves the state as it is.
     - `probe(state, params) -> array`: the model's densities at some of the state, by which a
       checkpoint of another problem is recognised.
     - `explain(state) -> str`: details of a failure, for the error message.

@@ -101,6 +101,7 @@ class Loop:
         done = _optional(kernel, "is_done", state)
         unfinished = False if done is None else jnp.logical_not(done)
         status = or_else(_status(kernel, state), first_failure({Status.STEP_CAP: unfinished}))
+        status = or_else(status, _optional(kernel, "judge", state, default=Status.OK))
 
         def estimate(name: str) -> jax.Array | None:
             value = getattr(state, name, None)

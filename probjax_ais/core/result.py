@@ -19,8 +19,8 @@ class Result(NamedTuple):
         status: The `Status` code, shape ().
         log_evidence: The estimate of log Z, shape (): NaN if the run failed, -inf if all
             weights are zero, and None for a kernel that estimates none.
-        log_evidence_stderr: Its standard error, shape (): NaN if the run failed or one run
-            cannot tell, and None for a kernel that estimates none.
+        log_evidence_stderr: Its standard error, shape (): NaN if the run failed, and None for a
+            kernel that estimates none.
     """
 
     state: PyTree

@@ -19,7 +19,7 @@ from probjax_ais.core.resuming import Directory, run_with_checkpoints
 from probjax_ais.core.status import InferenceError, has_failed
 from probjax_ais.core.trace import Collect, as_observers
 
-_METHODS = "step", "refresh", "status", "is_done", "finalize", "probe"
+_METHODS = "step", "refresh", "status", "is_done", "finalize", "judge", "probe"
 
 
 @one_snapshot()

@@ -49,6 +49,8 @@ class Status(enum.IntEnum):
     OTHER_LIKELIHOOD = 20
     NEW_MODE = 21
     OTHER_PRIOR = 22
+    WEIGHTS_COLLAPSED = 23
+    POOR_MIXING = 24
 
     @property
     def message(self) -> str:

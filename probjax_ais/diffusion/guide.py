@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from probjax_ais._jax.arrays import finite_or_zero
 from probjax_ais.core.derivatives import refuse_derivatives_in
 from probjax_ais.core.packing import call_method, pack, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
@@ -24,17 +25,18 @@ _NEGLIGIBLE = 0.1
 
 
 class Hints(NamedTuple):
-    """Each particle's denoised estimate, and the gradient of its log twist if that is used."""
+    """Each particle's denoised estimate, its log twist's gradient, and its estimate before."""
 
     denoised: jax.Array
     gradient: jax.Array | None
+    previous: jax.Array | None = None
 
 
 @pytree_dataclass
 class Guide(Steering):
     """Steers a diffusion model towards `prior(x) * exp(log_potential(x))`.
 
-    The prior is the law of the model's own ancestral sampler at the last of the times.
+    The prior is the law of the model's own sampler at the last of the times.
 
     Attributes:
         predict: `(key, params, x, t) -> (denoised, log_twist)` for one noisy particle: the
@@ -44,8 +46,10 @@ class Guide(Steering):
         schedule: The model's `NoiseSchedule`.
         shape: That of one particle.
         use_gradient: Whether to shift each step along the gradient of the log twist.
-        variance: That of a reverse step: "posterior" is exact if the clean point is known, and
+        variance: That of a step's noise: "posterior" is exact if the clean point is known, and
             "forward", which is larger, if the data are standard normal under a VP schedule.
+        multistep: Whether a "posterior" step extrapolates the denoised estimate from the step
+            before, which restores the variance of data of any scale. Without, it is DDPM's step.
 
     Example:
         >>> from probjax_ais import VPNoiseSchedule, diffusion_smc, expectation, run
@@ -53,7 +57,7 @@ class Guide(Steering):
         >>> def predict(key, params, x, t):  # For standard normal data, tilted by exp(x).
         ...     denoised = schedule.scales(t)[0] * x
         ...     return denoised, denoised
-        >>> guide = Guide(predict, lambda x: x, schedule, (), variance="forward")
+        >>> guide = Guide(predict, lambda x: x, schedule, ())
         >>> sampler, key = diffusion_smc(guide, schedule.times(30)), jax.random.key(0)
         >>> result = run(key, sampler, sampler.init(key, 4096), None, 30)
         >>> bool(abs(expectation(result.state, lambda x: x) - 1) < 0.1)
@@ -66,6 +70,7 @@ class Guide(Steering):
     shape: tuple[int, ...] = static()
     use_gradient: bool = static(default=True)
     variance: Variance = static(default="posterior")
+    multistep: bool = static(default=True)
 
     def __post_init__(self) -> None:
         for name in ("predict", "log_potential"):
@@ -93,9 +98,9 @@ class Guide(Steering):
     ) -> tuple[Transition, None]:
         """Draw from the noised law of standard normal data."""
         draws = self._normal(Noise.of(key, num_particles))
-        return Transition(
-            jnp.hypot(level.signal, level.noise) * draws, jnp.zeros(num_particles)
-        ), None
+        particles = jnp.hypot(level.signal, level.noise) * draws
+        denoised = jnp.full_like(draws, jnp.nan) if self._extrapolates else None
+        return Transition(particles, jnp.zeros(num_particles), denoised), None
 
     def look(self, noise: Noise, scene: Scene, particles: jax.Array) -> Outlook:
         """Call `predict` once for each particle."""
@@ -115,29 +120,38 @@ class Guide(Steering):
             return Outlook(log_twist, Hints(denoised, gradient))
 
         try:
-            return map_model(look_from, (particles, noise.keys(0)), scene.batch_size)
+            log_twist, hints = map_model(look_from, (particles, noise.keys(0)), scene.batch_size)
         except ValueError as error:
             if "Reverse-mode" in str(error) or "JVP" in str(error):
                 error.add_note("For a twist that has no gradient, pass use_gradient=False.")
             raise
+        return Outlook(log_twist, hints._replace(previous=scene.denoised))
 
     def advance(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Transition:
         """Take the model's reverse step, shifted along the gradient."""
         (start, end), kept = scene.stride, scene.stride.kept
         mean = end.signal * (kept * particles / start.signal + (1 - kept) * hints.denoised)
+        denoised = None if hints.previous is None else hints.denoised
+        if hints.previous is not None and self._extrapolates:
+            change = finite_or_zero(hints.denoised - hints.previous)
+            mean += end.signal * _extrapolation(kept) * change
         spread = jnp.sqrt(1 - kept) * (end.noise if self.variance == "posterior" else start.noise)
         draws, size = self._normal(noise), len(particles)
         if hints.gradient is None:
-            return Transition(mean + spread * draws, jnp.zeros(size))
+            return Transition(mean + spread * draws, jnp.zeros(size), denoised)
         shift = _tame((spread * start.signal / end.signal) * hints.gradient.reshape(size, -1))
         log_ratio = -jnp.sum(shift * (draws.reshape(size, -1) + shift / 2), axis=1)
-        return Transition(mean + spread * (draws + shift.reshape(draws.shape)), log_ratio)
+        return Transition(mean + spread * (draws + shift.reshape(draws.shape)), log_ratio, denoised)
 
     def finish(self, noise: Noise, scene: Scene, particles: jax.Array, hints: Hints) -> Transition:
         """Take the last step, and weigh by the potential."""
-        ends, log_ratio = self.advance(noise, scene, particles, hints)
+        ends, log_ratio, denoised = self.advance(noise, scene, particles, hints)
         refuse_derivatives_in(self.log_potential, ends[0])
-        return Transition(ends, log_ratio + self._potentials(ends, scene))
+        return Transition(ends, log_ratio + self._potentials(ends, scene), denoised)
+
+    @property
+    def _extrapolates(self) -> bool:
+        return self.multistep and self.variance == "posterior"
 
     def _potentials(self, points: jax.Array, scene: Scene) -> jax.Array:
         return map_model(scalar("The potential", self.log_potential), points, scene.batch_size)
@@ -157,8 +171,19 @@ class Guide(Steering):
         return jnp.asarray(prediction[0], float), prediction[1]
 
 
+def _extrapolation(kept: jax.Array) -> jax.Array:
+    """Return the share of the denoised estimate's last change that a step adds to its mean.
+
+    That change is the last step's noise through the denoiser's Jacobian, so it has the covariance
+    that a step which takes the clean point as known leaves out. With h the fall in log blur, any
+    share near h gives second order, and `h - 4 h**2 / 3` cancels that error too for Gaussian data
+    on an even grid. Unlike a slope, it stays bounded where a long step follows a short one.
+    """
+    return 3 / 8 * (1 - kept ** (4 / 3))
+
+
 def _tame(shifts: jax.Array) -> jax.Array:
     """Bound each row, in units of the step's noise, so that a steep twist flings nothing away."""
-    shifts = jnp.where(jnp.isfinite(shifts), shifts, 0)
+    shifts = finite_or_zero(shifts)
     limit = 1 + math.sqrt(shifts.shape[1])
     return shifts * (limit / jnp.maximum(jnp.linalg.norm(shifts, axis=1, keepdims=True), limit))

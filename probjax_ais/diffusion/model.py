@@ -43,7 +43,8 @@ class DiffusionModel:
             they are the module with None in place of every leaf that is no array.
         batched: Whether the network wants a leading batch axis on `x` and `t`.
         clip: If given, keep each coordinate of the denoised estimate within plus or minus this.
-        variance: That of a reverse step; see `Guide`.
+        variance: That of a step's noise; see `Guide`.
+        multistep: Whether a step extrapolates the denoised estimate; see `Guide`.
 
     Example:
         >>> from probjax_ais import VENoiseSchedule
@@ -61,6 +62,7 @@ class DiffusionModel:
     batched: bool = static(default=False)
     clip: float | None = None
     variance: Variance = static(default="posterior")
+    multistep: bool = static(default=True)
 
     def __post_init__(self) -> None:
         check_schedule(self.schedule)

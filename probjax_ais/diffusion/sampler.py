@@ -32,6 +32,7 @@ from probjax_ais.diffusion.state import Bookkeeping, DiffusionInfo, DiffusionSta
 from probjax_ais.diffusion.steering import Scene, Steering, Stride
 from probjax_ais.diffusion.step import Outcome, idle_info, take_step
 from probjax_ais.population import weights
+from probjax_ais.population.genealogy import Genealogy, judge
 from probjax_ais.population.particles import probe_densities, take
 from probjax_ais.population.resampling import Scheme, systematic
 from probjax_ais.population.reweighting import rejects_nan
@@ -90,7 +91,8 @@ class DiffusionSampler:
         index = jnp.minimum(jnp.sum(self.times >= state.time), len(self.times) - 1)
         stride = Stride(guide.schedule.level(state.time), guide.schedule.level(self.times[index]))
         params = guide.default_params() if params is None else params
-        scene = Scene(params, state.bookkeeping.memory, stride, self.batch_size, self.reject_nan)
+        memory, denoised = state.bookkeeping.memory, state.bookkeeping.denoised
+        scene = Scene(params, memory, denoised, stride, self.batch_size, self.reject_nan)
         running = (state.status == Status.OK) & ~state.finished
         idle = state, idle_info(state)
 
@@ -122,6 +124,10 @@ class DiffusionSampler:
     def is_done(self, state: DiffusionState) -> jax.Array:
         """Whether the population has reached the target, shape ()."""
         return state.finished
+
+    def judge(self, state: DiffusionState) -> jax.Array:
+        """Return the `Status` code that the estimate of log Z deserves, shape ()."""
+        return judge(state.bookkeeping.genealogy, state.log_weights)
 
     def probe(self, state: DiffusionState, params: PyTree) -> jax.Array:
         """Return what the guide's functions give at a few particles."""
@@ -157,7 +163,13 @@ class DiffusionSampler:
             status=self._readiness(time, memory),
             nan_share=zero,
             bookkeeping=Bookkeeping(
-                -move.log_factors, zero, take(move.particles, 0), memory, placement.current()
+                log_twist=-move.log_factors,
+                evidence_remainder=zero,
+                offender=take(move.particles, 0),
+                memory=memory,
+                denoised=move.denoised,
+                genealogy=Genealogy.start(num_particles),
+                placement=placement.current(),
             ),
         )
 

@@ -6,6 +6,7 @@ import jax
 
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree
+from probjax_ais.population.genealogy import Genealogy, log_evidence_stderr
 
 
 class Bookkeeping(NamedTuple):
@@ -15,6 +16,8 @@ class Bookkeeping(NamedTuple):
     evidence_remainder: jax.Array  # What rounding has dropped from the log evidence.
     offender: jax.Array  # The particle to blame for a failure.
     memory: PyTree  # What the guide learned at the start.
+    denoised: jax.Array | None  # See `Transition`.
+    genealogy: Genealogy | None
     placement: Placement | None
 
 
@@ -41,6 +44,11 @@ class DiffusionState(NamedTuple):
     status: jax.Array
     nan_share: jax.Array
     bookkeeping: Bookkeeping
+
+    @property
+    def log_evidence_stderr(self) -> jax.Array:
+        """The standard error of `log_evidence`, from the particles' genealogy."""
+        return log_evidence_stderr(self.bookkeeping.genealogy, self.log_weights)
 
 
 class DiffusionInfo(NamedTuple):

@@ -29,10 +29,14 @@ class Stride(NamedTuple):
 
 
 class Scene(NamedTuple):
-    """All that a guide is told in one step, besides the particles."""
+    """All that a guide is told in one step, besides the particles.
+
+    `denoised` is that of the `Transition` that made them.
+    """
 
     params: PyTree
     memory: PyTree
+    denoised: jax.Array | None
     stride: Stride
     batch_size: int | None
     reject_nan: bool
@@ -51,10 +55,14 @@ class Outlook(NamedTuple):
 
 
 class Transition(NamedTuple):
-    """New particles, and the log of the factor that each one's untwisted weight gains."""
+    """New particles, and the log of the factor that each one's untwisted weight gains.
+
+    A multistep guide adds the `denoised` estimates that they came from: NaN at the start.
+    """
 
     particles: jax.Array
     log_factors: jax.Array
+    denoised: jax.Array | None = None
 
 
 class Steering(abc.ABC):

@@ -94,7 +94,7 @@ def _reweight(
 
 def _arrive(state: DiffusionState, transition: Transition, time: jax.Array) -> DiffusionState:
     """Put the moved particles in the state, with the status that they deserve."""
-    particles, log_factors = transition
+    particles, log_factors, denoised = transition
     is_lost = ~jnp.all(jnp.isfinite(particles.reshape(len(particles), -1)), axis=1)
     rounding = jnp.finfo(log_factors.dtype).eps * jnp.abs(log_factors)
     is_imprecise = weights.average(rounding, jnp.exp(state.log_weights)) >= 1
@@ -105,5 +105,5 @@ def _arrive(state: DiffusionState, transition: Transition, time: jax.Array) -> D
         particles=particles,
         time=time,
         status=or_else(first_failure({Status.INVALID_PREDICTION: jnp.any(is_lost)}), status),
-        bookkeeping=state.bookkeeping._replace(offender=offender),
+        bookkeeping=state.bookkeeping._replace(offender=offender, denoised=denoised),
     )

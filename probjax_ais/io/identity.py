@@ -19,6 +19,8 @@ type Description = dict[str, Any]
 
 # These are computed, so another machine may round them differently. All else must match exactly.
 _COMPUTED = "state", "params"
+# Ends the path of an option that older files lack.
+_ADDED = "?"
 # Rounding may tip one trial's choice between accepting and rejecting.
 _MAX_ODD_TRIALS = 1
 
@@ -65,7 +67,9 @@ def differences(stored: Description, given: Description) -> list[str]:
             return first == second
         return first[0] == second[0] and bool(_sums_agree(first[1:], second[1:]))
 
-    return [name for name in stored | given if not agree(stored.get(name), given.get(name))]
+    names = (name for name in stored | given if name in stored or not name.endswith(_ADDED))
+    changed = (name for name in names if not agree(stored.get(name), given.get(name)))
+    return [name.removesuffix(_ADDED) for name in changed]
 
 
 def are_close(stored: Any, found: Any) -> bool:
@@ -124,9 +128,9 @@ def _simplified(node: Any) -> Any:
         return _simplified(getattr(node, attribute))
     if entry := records.entry_of(node):
         fields = entry.read(node).fields
-        return Record(
-            entry.tag, {name: fields[name] for name in fields if name not in entry.optional}
-        )
+        added = {name: fields.pop(name) for name in sorted(entry.optional)}
+        options = {} if entry.is_storable else {name + _ADDED: x for name, x in added.items()}
+        return Record(entry.tag, fields | options)
     return Opaque(list(fields_of(node).values())) if records.address_of(node) else node
 
 

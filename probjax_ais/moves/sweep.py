@@ -15,7 +15,7 @@ from probjax_ais._jax.arrays import (
 )
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.densities.batch import Evaluation
-from probjax_ais.moves import correlation
+from probjax_ais.moves import correlation, mixing
 from probjax_ais.moves.ensemble import Ensemble, MoveReport, Starts
 from probjax_ais.population import cross_fitting
 
@@ -51,10 +51,11 @@ def sweep(
     num_moves: int,
     keep_all: bool,
     patience: Patience | None,
+    until_mixed: bool,
 ) -> Moved:
     """Advance every chain, and keep its last state or all of them, the first included.
 
-    With `patience`, that decides the number of moves.
+    With `patience`, that decides the number of moves. `until_mixed`, `num_moves` is the least.
     """
     advance = unless_on_host(jax.jit)(ensemble.advance)  # Traced once, though called twice.
 
@@ -75,7 +76,11 @@ def sweep(
     history = jax.tree.map(make_room, ensemble.read(ensemble.start)) if keep_all else None
     carry = ensemble.start, totals, history
     num_made: ArrayLike = num_moves
-    if patience is None:
+    if until_mixed:
+        num_made, (chains, totals, history) = mixing.move_until_mixed(
+            move_once, carry, lambda carry: ensemble.read(carry[0])[0], live, num_moves
+        )
+    elif patience is None:
         chains, totals, history = control.fori_loop(0, num_moves, move_once, carry)
     else:
         first = correlation.imprint(ensemble.read(ensemble.start)[0], live)

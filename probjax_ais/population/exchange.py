@@ -4,6 +4,7 @@ Each works on one device too. None ever holds more than a few blocks on a device
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -106,6 +107,36 @@ def expand(ends: jax.Array, num_samples: int) -> jax.Array:
         return _visit(place, block, sources, read, own)
 
     return placement.on_each_device(local, P(place.axes), P(place.axes))(ends)
+
+
+def count_below(rising: jax.Array, limits: jax.Array) -> jax.Array:
+    """Count the entries of a sorted vector that are below each of a few limits."""
+    if (place := shared_by(len(rising))) is None:
+        return jnp.searchsorted(rising, limits).astype(jnp.int32)
+
+    def local(block: jax.Array, limits: jax.Array) -> jax.Array:
+        return jax.lax.psum(count_below(block, limits), place.axes)
+
+    return placement.on_each_device(local, (P(place.axes), P()), P())(rising, limits)
+
+
+def sum_below(values: jax.Array, limits: jax.Array) -> jax.Array:
+    """Sum the entries of a vector whose indices are below each of a few limits."""
+    size = len(values)
+    if (place := shared_by(size)) is None:
+        # Only the row in which a limit falls is summed again, which beats a running sum.
+        width = math.isqrt(size)
+        rows = jnp.pad(values, (0, width - size % width)).reshape(-1, width)
+        row, column = (op(limits[:, None], jnp.int32(width)) for op in (jax.lax.div, jax.lax.rem))
+        whole = jnp.where(jnp.arange(len(rows)) < row, rows.sum(axis=1), 0)
+        part = jnp.where(jnp.arange(width) < column, gather(rows, row[:, 0], 0), 0)
+        return whole.sum(axis=1) + part.sum(axis=1)
+
+    def local(block: jax.Array, limits: jax.Array) -> jax.Array:
+        own = jnp.clip(limits - _rank(place) * len(block), 0, len(block))
+        return jax.lax.psum(sum_below(block, own), place.axes)
+
+    return placement.on_each_device(local, (P(place.axes), P()), P())(values, limits)
 
 
 def count_between(edges: jax.Array, points: jax.Array) -> jax.Array:

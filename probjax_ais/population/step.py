@@ -64,6 +64,8 @@ def resample_and_move(
     def go_on() -> Stepped:
         state = weighed.state
         selected = selection.apply(key, state.log_weights, weighed.ess, size // chain_length)
+        if selected.parents is not None:
+            state = _with_genealogy(state, selected, chain_length)
         new, report = move(state._replace(log_weights=selected.log_weights), selected)
         ancestors = own if selected.parents is None else xp.repeat(selected.parents, chain_length)
         return Stepped(new, weighed.ess, selected.resampled, ancestors, report)
@@ -76,6 +78,14 @@ def resample_and_move(
 
     proceeds = is_running & (weighed.state.status == Status.OK) & ~xp.asarray(weighed.is_final)
     return control.cond(proceeds, go_on, stop)
+
+
+def _with_genealogy(state: Any, selected: Selected, chain_length: int) -> Any:
+    if (old := state.bookkeeping.genealogy) is None:
+        return state
+    new = old.resampled(state.log_weights, selected.parents, chain_length)
+    genealogy = control.select(selected.resampled, new, old)
+    return state._replace(bookkeeping=state.bookkeeping._replace(genealogy=genealogy))
 
 
 def halt(old: Any, weighed: Weighed, is_running: Any) -> Any:

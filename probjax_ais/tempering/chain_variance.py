@@ -1,15 +1,8 @@
-"""The variance of log Z from one waste-free run.
-
-Each step adds the variance of the mean weight. Given their starts the chains are
-independent, so the spread of the chains' own means measures it, whatever the correlation
-within a chain. It misses the correlation between steps, which only long chains make small.
-"""
+"""How well the chains of a waste-free run mix, from the variance of their mean weights."""
 
 import jax
 import jax.numpy as jnp
 
-# How many independent states a chain must be worth.
-MIN_EFFECTIVE_LENGTH = 8
 # The sums, once any step was not waste-free.
 UNKNOWN = -1.0
 
@@ -26,9 +19,3 @@ def effective_length(variances: jax.Array) -> jax.Array:
     actual, unmoved = variances[..., 0], variances[..., 1]
     length = jnp.where(actual < jnp.finfo(actual.dtype).eps ** 1.5, jnp.inf, unmoved / actual)
     return jnp.where(actual == UNKNOWN, jnp.nan, length)
-
-
-def stderr(variances: jax.Array) -> jax.Array:
-    """Return the standard error of log Z, or NaN if the chains were too short to tell."""
-    is_sound = effective_length(variances) >= MIN_EFFECTIVE_LENGTH
-    return jnp.where(is_sound, jnp.sqrt(variances[..., 0]), jnp.nan)

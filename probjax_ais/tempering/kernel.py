@@ -21,6 +21,7 @@ from probjax_ais.core.recording import Signature
 from probjax_ais.core.status import Status, blame, first_failure, or_else
 from probjax_ais.densities.paths import Target
 from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_moves
+from probjax_ais.population.genealogy import Genealogy, judge
 from probjax_ais.population.particles import count, probe_densities, take
 from probjax_ais.tempering import health
 from probjax_ais.tempering.mutation import Mutation
@@ -137,6 +138,10 @@ class Sampler(TemperingStep):
         )
         return state._replace(status=or_else(state.status, failure), cache=None)
 
+    def judge(self, state: SamplerState) -> jax.Array:
+        """Return the `Status` code that the estimate of log Z deserves, shape ()."""
+        return judge(state.bookkeeping.genealogy, state.log_weights)
+
     def probe(self, state: SamplerState, params: PyTree) -> jax.Array:
         """Return the model's densities at a few particles, with all the data switched on."""
         target, cache = self._locate(state)
@@ -178,7 +183,12 @@ class Sampler(TemperingStep):
 
 @jax.jit
 def _start(place: Placement | None, particles: PyTree, temperature: Any) -> SamplerState:
-    return placement.call_at(place, initial_state, particles, temperature)
+    return placement.call_at(place, _with_founders, particles, temperature)
+
+
+def _with_founders(particles: PyTree, temperature: Any) -> SamplerState:
+    state, genealogy = initial_state(particles, temperature), Genealogy.start(count(particles))
+    return state._replace(bookkeeping=state.bookkeeping._replace(genealogy=genealogy))
 
 
 @compiled

@@ -16,7 +16,8 @@ from probjax_ais.population import cross_fitting
 class Mutation:
     """`num_moves` steps of a move from each particle, keeping the last state or all of them.
 
-    With `patience`, `num_moves` is only a cap. Unless they `must_mix`, idle moves are no failure.
+    With `patience`, `num_moves` is only a cap; `until_mixed`, it is the least. Unless they
+    `must_mix`, idle moves are no failure.
     """
 
     move: PopulationMove
@@ -25,6 +26,7 @@ class Mutation:
     keep_all: bool = static()
     batch_size: int | None = static()
     must_mix: bool = static(default=True)
+    until_mixed: bool = static(default=False)
 
     @property
     def chain_length(self) -> int:
@@ -60,7 +62,9 @@ class Mutation:
 
         def run(params: PyTree, starts: Starts) -> Moved:
             ensemble = self.move.ensemble(self._task(target), params, starts)
-            return sweep(ensemble, starts.live, self.num_moves, self.keep_all, self.patience)
+            return sweep(
+                ensemble, starts.live, self.num_moves, self.keep_all, self.patience, self.until_mixed
+            )
 
         return (
             in_halves(run, params, starts) if cross_fitting.differ(params) else run(params, starts)

@@ -1,5 +1,6 @@
 """`smc` and `ais`: checks of their arguments, and the choices that tell them apart."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -54,7 +55,8 @@ def smc(
             observation. It never sees a point outside the prior's support.
         move: Maps a log density to an MCMC kernel, as `hmc()` or a `custom_move` does.
         path: In place of the two densities, any `path(x, temperature) -> log density`.
-        num_mcmc_steps: Moves in each step; 10 by default, and 0 is allowed.
+        num_mcmc_steps: Moves in each step, and 0 is allowed. By default each step makes 10, and
+            doubles that until the particles have mixed, up to 1,280.
         target_correlation: If given, each step moves until no coordinate is correlated with its
             start by more than this, up to `num_mcmc_steps` times: then 100 by default.
         target_ess: If given, each step goes as far towards `final_temperature` as keeps this
@@ -103,6 +105,8 @@ def smc(
                 "resampling_threshold has no meaning with it."
             )
     mutation = _mutation(move, num_moves, waste_free is not None, batch_size, target_correlation)
+    if num_mcmc_steps is None and target_correlation is None and waste_free is None:
+        mutation = dataclasses.replace(mutation, until_mixed=True)
     return Sampler(
         path=_path(logprior, loglikelihood, path),
         selection=Selection.of(resampling, resampling_threshold),
@@ -125,7 +129,7 @@ def ais(
 ) -> Sampler:
     """Annealed importance sampling: `smc` on a fixed schedule, with no resampling.
 
-    Each particle is an independent run, so the result has a `log_evidence_stderr`. The
+    Each particle is an independent run, so the error bar does not rest on mixing. The
     particles end weighted: average with `expectation`. A run whose weight becomes zero
     stays where it is, with that weight. The arguments are those of `smc`.
 

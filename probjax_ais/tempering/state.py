@@ -4,7 +4,6 @@ import math
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
 from probjax_ais._jax.arrays import (
     xp,
@@ -15,6 +14,7 @@ from probjax_ais.core.pytrees import PyTree, fields_of, pytree_dataclass
 from probjax_ais.core.status import Status
 from probjax_ais.densities.batch import Evaluation
 from probjax_ais.population import weights
+from probjax_ais.population.genealogy import Genealogy, log_evidence_stderr
 from probjax_ais.population.particles import count, take
 from probjax_ais.tempering import chain_variance
 
@@ -34,6 +34,7 @@ class Bookkeeping(NamedTuple):
     idle_steps: jax.Array  # Steps in a row in which the move accepted nothing.
     chain_variances: jax.Array  # See `chain_variance.add_step`.
     offender: PyTree  # The particle to blame for a failure.
+    genealogy: Genealogy | None  # None where nobody reads the error bar, as in a pilot.
     placement: Placement | None
 
 
@@ -71,14 +72,10 @@ class SamplerState(NamedTuple):
 
     @property
     def log_evidence_stderr(self) -> jax.Array:
-        """The standard error of `log_evidence`, if one run can tell.
-
-        It can if it never resampled, or is waste-free with an `effective_chain_length` of 8
-        or more. Otherwise this is NaN: use `summarize_replicates` on whole runs.
-        """
-        stderr = jnp.apply_along_axis(weights.log_mean_stderr, -1, self.log_weights)
-        from_chains = chain_variance.stderr(self.bookkeeping.chain_variances)
-        return jnp.where(self.bookkeeping.has_resampled, from_chains, stderr)
+        """The standard error of `log_evidence`, from the particles' genealogy."""
+        genealogy = self.bookkeeping.genealogy
+        stderr = log_evidence_stderr(genealogy, self.log_weights)
+        return xp.where(self.bookkeeping.has_resampled & (genealogy is None), xp.nan, stderr)
 
     @property
     def effective_chain_length(self) -> jax.Array:
@@ -104,6 +101,7 @@ def initial_state(particles: PyTree, temperature: Any) -> SamplerState:
             xp.int32(0),
             xp.zeros(2, float),
             take(particles, 0),
+            None,
             placement.current(),
         ),
         cache=None,
