@@ -80,7 +80,9 @@ def speed() -> None:
             for mesh in (mesh_of(2), None):
                 state = kernel.init(key, model.sample_prior(key, size), mesh=mesh)
                 params = kernel.init_params(state, step_size=model.step_size)
-                runs.append(partial(pa.run, key, kernel, state, params, 5, args=(schedule,)))
+                runs.append(
+                    partial(pa.run, key, kernel, state, params, 5, args=(schedule,), throw=False)
+                )
             print(f"| smc, {name} | {size} | {ratio(*runs, budget=2)} |", flush=True)
 
 

@@ -38,7 +38,7 @@ def overhead(name: str, model: Any, weights: Any, size: int, num_steps: int) -> 
         guide = pa.neural.diffusion_guide(model, potential, use_gradient=use_gradient)
         sampler = pa.diffusion_smc(guide, times)
         state = sampler.init(KEY, size)
-        ours = partial(pa.run, KEY, sampler, state, weights, num_steps)
+        ours = partial(pa.run, KEY, sampler, state, weights, num_steps, throw=False)
         cells = ratio(ours, partial(bare, use_gradient, weights, state.particles))
         print(f"| {name} | {size} | {'yes' if use_gradient else 'no'} | {cells} |", flush=True)
 
@@ -156,7 +156,7 @@ def memory() -> None:
 
     def job(guide: Any, size: int, times: jax.Array, weights: Any) -> pa.Result:
         sampler = pa.diffusion_smc(guide, times)
-        return pa.run(KEY, sampler, sampler.init(KEY, size), weights, len(times) - 1)
+        return pa.run(KEY, sampler, sampler.init(KEY, size), weights, len(times) - 1, throw=False)
 
     for name, (guide, weights) in guides.items():
         for size, num_steps in ((4096, 10), (4096, 10_000), (409_600, 10)):

@@ -23,7 +23,10 @@ VP = pa.VPNoiseSchedule()
 
 def narrow(size: int, scale: float) -> Model:
     """From N(0, 1) to N(1, scale) in each coordinate."""
-    ratio = lambda x: jnp.sum(norm.logpdf(x, 1.0, scale) - norm.logpdf(x))
+
+    def ratio(x: jax.Array) -> jax.Array:
+        return jnp.sum(norm.logpdf(x, 1.0, scale) - norm.logpdf(x))
+
     return models.with_normal_prior(np.ones(size), ratio, scale, 0.0)
 
 
@@ -103,15 +106,21 @@ def laplace() -> Trial:
     return diffused(guide, 256, np.log(4), 20)
 
 
+def even(count: int) -> np.ndarray:
+    return np.linspace(0, 1, count + 1)[1:]
+
+
 def cases() -> Iterator[tuple[str, Callable[[], Trial]]]:
-    """Those up to `score_guide` are sound. The rest are starved of particles, steps or moves."""
+    """From the second in 50 dimensions on, they are starved of particles, steps or moves."""
     hmc, walk, schemes = pa.hmc(4), pa.random_walk(), pa.resampling
     gaussian, rates, schools = narrow(10, 0.2), poisson_rates(), models.eight_schools()
-    even = lambda count: np.linspace(0, 1, count + 1)[1:]
-    case = lambda *args, **options: partial(tempered, *args, **options)
+    case = partial(partial, tempered)
     yield "Gaussian 10, HMC, 512", case(gaussian, 512, hmc)
     yield "Gaussian 10, HMC, 128", case(gaussian, 128, hmc)
-    yield "Gaussian 10, walk, multinomial", case(gaussian, 512, walk, resampling=schemes.multinomial)
+    yield (
+        "Gaussian 10, walk, multinomial",
+        case(gaussian, 512, walk, resampling=schemes.multinomial),
+    )
     yield "Gaussian 10, 10 walks, 1,024", case(gaussian, 1024, walk, num_mcmc_steps=10)
     yield "Gaussian 10, waste-free 32", case(gaussian, 4096, pa.mala(), waste_free=32)
     yield "Eight schools, residual", case(schools, 512, hmc, resampling=schemes.residual)
@@ -125,18 +134,18 @@ def cases() -> Iterator[tuple[str, Callable[[], Trial]]]:
     yield "Diffusion, mixture 2", partial(mixture, "default", 2, 0.5, 256)
     yield "Diffusion, sharp mixture 2", partial(mixture, "default", 2, 0.05, 1024)
     yield "Diffusion, 3 sd out in 2", partial(far_reading, 2, 1024)
+    yield "Diffusion, 3 sd out in 20", partial(far_reading, 20, 1024)
     yield "Diffusion, score_guide", laplace
     yield "Gaussian 50, walk, 1,024", case(narrow(50, 0.2), 1024, walk)
     yield "Gaussian 50, 10 walks", case(narrow(50, 0.2), 1024, walk, num_mcmc_steps=10)
     yield "Gaussian 20, 10 walks", case(narrow(20, 0.2), 512, walk, num_mcmc_steps=10)
     yield "Gaussian 10, 2 walks", case(gaussian, 512, walk, num_mcmc_steps=2)
     yield "Gaussian 20, waste-free 16", case(narrow(20, 0.2), 2048, walk, waste_free=16)
-    yield "Gaussian 20 of sd 0.01, 10 steps", case(narrow(20, 0.01), 256, hmc, even(10))
+    yield "Gaussian 20 of sd 0.01, 10 steps", case(narrow(20, 0.01), 1024, hmc, even(10))
     yield "AIS, Gaussian 10, 8 steps", case(gaussian, 512, hmc, even(8) ** 2, pa.ais)
     yield "AIS, Gaussian 10, 4 steps", case(gaussian, 512, hmc, even(4) ** 2, pa.ais)
     yield "Diffusion, unsoftened", partial(mixture, "plug-in", 2, 0.05, 256)
     yield "Diffusion, no twist", partial(mixture, "absent", 2, 0.05, 1024)
-    yield "Diffusion, 3 sd out in 20", partial(far_reading, 20, 256)
 
 
 def report(name: str, trial: Trial, seeds: range) -> None:

@@ -39,7 +39,7 @@ def replicated(job: Job, count: int = 32) -> Job:
 
 def adaptive(num_particles: int = 4096, cap: int = 10) -> Job:
     """Adaptive SMC on the two-dimensional Gaussian."""
-    kernel = pa.smc(*MODEL[:2], move=pa.hmc(4), target_ess=0.7)
+    kernel = pa.smc(*MODEL[:2], move=pa.hmc(4), num_mcmc_steps=10, target_ess=0.7)
     return solve(kernel, lambda key: MODEL.sample_prior(key, num_particles), cap, collect="ess")
 
 
@@ -57,9 +57,8 @@ def many_leaves(count: int) -> Job:
     def logdensity(mean: float, x: dict[str, jax.Array]) -> jax.Array:
         return sum(norm.logpdf(value, mean) for value in x.values())
 
-    kernel = pa.smc(
-        partial(logdensity, 0.0), partial(logdensity, 1.0), move=pa.hmc(4), target_ess=0.5
-    )
+    model = partial(logdensity, 0.0), partial(logdensity, 1.0)
+    kernel = pa.smc(*model, move=pa.hmc(4), num_mcmc_steps=10, target_ess=0.5)
     return solve(kernel, lambda key: dict(enumerate(jax.random.normal(key, (count, 2048)))), 100)
 
 

@@ -21,7 +21,9 @@ def compare(name: str, kernel: Any, params: Any, draw: Any, num_steps: int) -> N
     warm, found = seconds(pa.optimize_schedule, *arguments)
     state = kernel.init(key, jax.vmap(draw)(jax.random.split(draw_key, NUM_RUNS)))
     linear, optimised = (
-        pa.run(key, kernel, state, params, num_steps, args=(schedule,)).state.log_weights.var()
+        pa.run(
+            key, kernel, state, params, num_steps, args=(schedule,), throw=False
+        ).state.log_weights.var()
         for schedule in (np.linspace(0, 1, num_steps + 1)[1:], found.temperatures)
     )
     print(

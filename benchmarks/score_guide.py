@@ -100,7 +100,9 @@ def measure(sample: Any, target: Target, num_seeds: int) -> tuple[np.ndarray, ..
     for seed in range(num_seeds):
         elapsed, result = seconds(program, jax.random.key(seed))
         mass = pa.expectation(result.state, lambda x: x[0] < 0)
-        error = float(result.log_evidence) - target.log_evidence
+        # The raw estimate, since leaving out the runs with few particles would bias their mean.
+        is_weak = result.status in (pa.Status.WEIGHTS_COLLAPSED, pa.Status.POOR_MIXING)
+        error = float((result.state if is_weak else result).log_evidence) - target.log_evidence
         rows.append([error, mass - target.negative_mass, result.num_steps_taken, elapsed])
     return tuple(np.array(rows, float).T)
 

@@ -16,6 +16,8 @@ KEY = jax.random.key(0)
 # Model G: x ~ N(0, 1), with 2 observed under unit noise. Its posterior is N(1, 1/2).
 G_LOG_Z = -np.log(4 * np.pi) / 2 - 1
 MOVES = {"hmc": pa.hmc(4), "mala": pa.mala(), "random_walk": pa.random_walk()}
+# The state of a run that ends so still holds an unbiased estimate.
+TOO_FEW = pa.Status.WEIGHTS_COLLAPSED, pa.Status.POOR_MIXING
 
 
 def normal_prior(x):
@@ -75,7 +77,7 @@ def sample(kernel, draw, schedule=None, *, key=KEY, start=0.0, params=(), cap=20
     return pa.run(run_key, kernel, state, params, len(schedule), args=(schedule,), **options)
 
 
-def replicate(kernel, draw, schedule=None, *, runs=32, **options):
+def replicate(kernel, draw, schedule=None, *, runs=32, allowed=(), **options):
     """Return independent runs of `sample`, batched, having checked their statuses."""
 
     def one_run(key, particles):
@@ -83,7 +85,7 @@ def replicate(kernel, draw, schedule=None, *, runs=32, **options):
 
     draw_keys, run_keys = jax.random.split(KEY, (2, runs))
     results = jax.jit(jax.vmap(one_run))(run_keys, jax.vmap(draw)(draw_keys))
-    assert set(np.asarray(results.status)) == {pa.Status.OK}
+    assert set(np.asarray(results.status)) <= {pa.Status.OK, *allowed}
     return results
 
 

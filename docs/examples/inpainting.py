@@ -13,7 +13,7 @@ import probjax_ais as pa
 PIXEL_NOISE = 0.05
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--particles", type=int, default=4)
-parser.add_argument("--steps", type=int, default=100)
+parser.add_argument("--steps", type=int, default=50)
 parser.add_argument("--fills", type=int, default=2, help="independent runs for each image")
 parser.add_argument("--plot", default="inpainting.png")
 options = parser.parse_args()
@@ -32,7 +32,9 @@ def sample(key, image, is_seen):
     guide = pa.neural.diffusion_guide(model, Partial(loglikelihood, image, is_seen))
     sampler = pa.diffusion_smc(guide, schedule.times(options.steps))
     state = sampler.init(key, options.particles)
-    result = pa.run(key, sampler, state, weights, options.steps, collect=("resampled",))
+    # So few particles give pictures, but collapsed weights and no usable log Z.
+    result = pa.run(key, sampler, state, weights, options.steps, collect="resampled", throw=False)
+    assert result.state.finished, sampler.explain(result.state)
     print(f"Resampled in {result.trace['resampled'].sum()} steps", flush=True)
     return result.state
 

@@ -24,7 +24,7 @@ class Run(NamedTuple):
         particles: With leaves of shape (n, ...).
         log_weights: Shape (n,); None for the equally weighted draws of `infer`.
         log_evidence: NaN after a failure.
-        log_evidence_stderr: NaN if one run cannot tell.
+        log_evidence_stderr: Likewise.
         status: How it ended.
         stages: Those of `READINGS` that were collected, for the steps that were taken.
     """

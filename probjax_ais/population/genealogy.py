@@ -9,6 +9,7 @@ Families die out. When few are left their variance is set aside, and the particl
 """
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -63,7 +64,8 @@ class Genealogy(NamedTuple):
             closed_variance=jnp.where(renews, weighed.variance, self.closed_variance),
         )
 
-    def weighed(self, log_weights: jax.Array, chain_length: int = 1) -> "Genealogy":
+    @partial(jax.jit, static_argnums=2)  # Traced once, for the step, the error bar and the status.
+    def weighed(self, log_weights: jax.Array, chain_length: int) -> "Genealogy":
         """Count the weights that the particles have gained since they were last resampled."""
         size = len(log_weights)
         excess = jnp.exp(log_weights) - 1 / size
@@ -83,22 +85,21 @@ class Genealogy(NamedTuple):
         return self.closed_variance + jnp.sum(self.gains**2)
 
 
+@jax.jit
 def log_evidence_stderr(genealogy: Genealogy | None, log_weights: jax.Array) -> jax.Array:
     """Return the standard error of log Z, for one population or a batch of them."""
+    if genealogy is None:
+        return jnp.full(log_weights.shape[:-1], jnp.nan, float)
+    genealogy, log_weights = placement.replicate((genealogy, log_weights))
     if log_weights.ndim > 1:
         return jax.vmap(log_evidence_stderr)(genealogy, log_weights)
-    log_weights = placement.replicate(log_weights) if placement.current() is None else log_weights
-    independent = weights.log_mean_stderr(log_weights)
-    if genealogy is None:
-        return independent
-    # Until they are resampled, the particles themselves are independent, and far more.
-    is_fresh = genealogy.independent_variance == 0
-    return jnp.where(is_fresh, independent, jnp.sqrt(genealogy.weighed(log_weights).variance))
+    variance = genealogy.weighed(log_weights, 1).variance
+    return jnp.where(jnp.any(weights.is_live(log_weights)), jnp.sqrt(variance), jnp.nan)
 
 
 def judge(genealogy: Genealogy | None, log_weights: jax.Array) -> jax.Array:
     """Return the `Status` code that the estimate of log Z deserves."""
-    last = (genealogy or Genealogy.start(len(log_weights))).weighed(log_weights)
+    last = (genealogy or Genealogy.start(len(log_weights))).weighed(log_weights, 1)
     is_inflated = last.variance > _MAX_INFLATION * last.independent_variance
     is_noisy = last.variance > _MAX_VARIANCE
     return first_failure(

@@ -63,7 +63,12 @@ class Mutation:
         def run(params: PyTree, starts: Starts) -> Moved:
             ensemble = self.move.ensemble(self._task(target), params, starts)
             return sweep(
-                ensemble, starts.live, self.num_moves, self.keep_all, self.patience, self.until_mixed
+                ensemble,
+                starts.live,
+                self.num_moves,
+                self.keep_all,
+                self.patience,
+                self.until_mixed,
             )
 
         return (

@@ -4,6 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from probjax_ais._jax.arrays import (
     xp,
@@ -72,10 +73,10 @@ class SamplerState(NamedTuple):
 
     @property
     def log_evidence_stderr(self) -> jax.Array:
-        """The standard error of `log_evidence`, from the particles' genealogy."""
-        genealogy = self.bookkeeping.genealogy
-        stderr = log_evidence_stderr(genealogy, self.log_weights)
-        return xp.where(self.bookkeeping.has_resampled & (genealogy is None), xp.nan, stderr)
+        """The standard error of `log_evidence`: from the genealogy, once the run has resampled."""
+        stderr = jnp.apply_along_axis(weights.log_mean_stderr, -1, self.log_weights)
+        from_families = log_evidence_stderr(self.bookkeeping.genealogy, self.log_weights)
+        return jnp.where(self.bookkeeping.has_resampled, from_families, stderr)
 
     @property
     def effective_chain_length(self) -> jax.Array:

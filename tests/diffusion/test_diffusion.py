@@ -9,12 +9,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.scipy.stats import norm
 from jax.tree_util import Partial
 
 import probjax_ais as pa
 from benchmarks import mixture_prior as prior
 from probjax_ais.neural import DiffusionModel, diffusion_guide
-from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, compilations, means
+from tests.helpers import KEY, TOO_FEW, Spy, assert_estimates, assert_evidence, compilations, means
 
 VP = pa.VPNoiseSchedule()
 SCHEDULES = {"VP": VP, "VE": pa.VENoiseSchedule(), "discrete": pa.DiscreteNoiseSchedule.cosine()}
@@ -28,9 +29,9 @@ def sample(guide, key=KEY, *, times=TIMES, size=256, params=None, throw=True, **
     return pa.run(key, sampler, state, params, len(times) - 1, collect=fields, throw=throw)
 
 
-def replicate(guide, runs=64, **options):
+def replicate(guide, runs=64, allowed=(), **options):
     results = jax.jit(jax.vmap(partial(sample, guide, **options)))(jax.random.split(KEY, runs))
-    assert set(np.asarray(results.status)) <= {pa.Status.OK, pa.Status.ZERO_WEIGHTS}
+    assert set(np.asarray(results.status)) <= {pa.Status.OK, pa.Status.ZERO_WEIGHTS, *allowed}
     return results
 
 
@@ -46,25 +47,30 @@ def test_every_twist_has_the_same_answer(twist):
     assert_exact(results, prior.sampled_law(VP, TIMES), prior.reading(0.5), size=2)
 
 
-@pytest.mark.parametrize(("name", "variance"), [("VE", "posterior"), ("discrete", "forward")])
-def test_schedules_and_variances(name, variance, precision):
+@pytest.mark.parametrize(
+    ("name", "step"), [("VE", {"multistep": False}), ("discrete", {"variance": "forward"})]
+)
+def test_schedules_and_steps(name, step, precision):
     schedule = SCHEDULES[name]
-    times, model = schedule.times(12), prior.model(schedule, 1, variance=variance)
+    times, model = schedule.times(12), prior.model(schedule, 1, **step)
     results = replicate(diffusion_guide(model, LIKELIHOOD), times=times)
     assert results.state.particles.dtype == results.log_evidence.dtype == precision
-    assert_exact(results, prior.sampled_law(schedule, times, variance), prior.reading(0.5))
+    assert_exact(results, prior.sampled_law(schedule, times, **step), prior.reading(0.5))
 
 
 def test_two_particles_are_unbiased_though_the_twist_depends_on_both():
     guide = diffusion_guide(prior.model(VP, 1), LIKELIHOOD)
-    results = replicate(guide, runs=4000, size=2, resampling_threshold=1.0)
-    assert_evidence(results, prior.answer(*prior.sampled_law(VP, TIMES), prior.reading(0.5))[0])
+    results = replicate(guide, runs=4000, size=2, resampling_threshold=1.0, allowed=TOO_FEW)
+    assert_evidence(
+        results.state, prior.answer(*prior.sampled_law(VP, TIMES), prior.reading(0.5))[0]
+    )
 
 
 def test_a_sharp_likelihood():
     times = VP.times(50)
     results = replicate(prior.guides(VP, 2, 0.05)["default"], runs=32, times=times, size=1024)
     assert_exact(results, prior.sampled_law(VP, times), prior.reading(0.05), size=2)
+    assert 0.6 < np.std(results.log_evidence) / np.mean(results.log_evidence_stderr) < 1.4
 
 
 def test_a_hard_constraint_that_no_early_estimate_meets():
@@ -105,11 +111,24 @@ def test_a_schedule_of_ones_own_and_its_changes():
         assert abs(result.log_evidence - exact) < 0.05
 
 
-def test_the_grid_error_falls_in_proportion_to_the_step():
+@pytest.mark.parametrize(("multistep", "low", "high"), [(False, 3, 5), (True, 10, np.inf)])
+def test_the_grid_error_falls_with_the_step_or_its_square(multistep, low, high):
     truth = prior.answer(*prior.true_law(), prior.reading(0.5))[1]
-    laws = (prior.sampled_law(VP, VP.times(count)) for count in (20, 80))
+    laws = (prior.sampled_law(VP, VP.times(count), multistep=multistep) for count in (20, 80))
     coarse, fine = (prior.answer(*law, prior.reading(0.5))[1] - truth for law in laws)
-    assert 3 < coarse / fine < 5
+    assert low < abs(coarse / fine) < high
+
+
+def test_a_reading_three_deviations_out_of_data_of_any_scale(precision):
+    def network(scale, x, t):
+        signal, noise = VP.scales(t)
+        return noise * x / ((signal * scale) ** 2 + noise**2)
+
+    for scale in (1.0, 0.3, 3.0):
+        reading = Partial(lambda s, x: norm.logpdf(3.0, x / s, 0.1).sum(), scale)
+        guide = diffusion_guide(DiffusionModel(network, VP, (20,)), reading)
+        result = sample(guide, times=VP.times(50), size=1024, params=scale)
+        assert abs(result.log_evidence + 20 * 5.3794) < 4 * result.log_evidence_stderr < 20 * 0.05
 
 
 @pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
@@ -197,10 +216,10 @@ def test_one_evaluation_for_each_particle_and_step_in_batches_that_change_nothin
 
 
 def potential(kind, x):
-    """By `kind`: a likelihood, 3, zero, NaN above 1, +inf above 1, or one lost to rounding."""
+    """By `kind`: a likelihood, 3, zero, NaN or +inf above 1, one lost to rounding, or a spike."""
     above = lambda value: jnp.where(x[0] > 1, value, 0.0)
     choices = LIKELIHOOD(x), 3.0, -jnp.inf, above(jnp.nan), above(jnp.inf), LIKELIHOOD(x) + 1e8
-    return jnp.array(choices)[kind]
+    return jnp.array([*choices, 1e5 * LIKELIHOOD(x) - 1e5 * LIKELIHOOD(1.0)])[kind]
 
 
 class TestOneProgram:
@@ -225,6 +244,12 @@ class TestOneProgram:
 
     def test_a_constant_potential_is_the_evidence(self):
         np.testing.assert_allclose(sample(self.guide(1)).log_evidence, 3.0, atol=1e-5)
+
+    def test_collapsed_weights_leave_the_estimate_in_the_state(self):
+        with pytest.raises(pa.InferenceError, match="WEIGHTS_COLLAPSED") as error:
+            sample(self.guide(6))
+        result = error.value.result
+        assert np.isnan(result.log_evidence) and np.isfinite(result.state.log_evidence)
 
     def test_zero_weights(self):
         result = sample(self.guide(2), throw=False)

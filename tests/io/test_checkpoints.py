@@ -83,6 +83,11 @@ class TestOneProgram:
         assert run(cap=3, checkpoint=tmp_path, throw=False).status == pa.Status.STEP_CAP
         assert_identical(run(checkpoint=tmp_path), run())
 
+    def test_an_option_that_old_files_lack_counts_in_new_ones(self, tmp_path):
+        interrupted(run, 1, checkpoint=tmp_path)
+        with pytest.raises(pa.CheckpointError, match=r"differs in kernel.until_mixed\."):
+            run(checkpoint=tmp_path, settings={"num_mcmc_steps": 10})
+
     def test_a_second_job_is_refused_until_the_first_has_gone(self, stored):
         with Store(stored, "run").locked(), pytest.raises(pa.CheckpointError, match="in use"):
             run(checkpoint=stored)

@@ -73,6 +73,7 @@ def test_halves_are_those_of_one_device(count):
 
 KERNELS = {
     "dense": (smc(move=pa.hmc(2, dense=True), num_mcmc_steps=2), mesh_of((8,), EXPLICIT)),
+    "until mixed": (smc(move=pa.random_walk(), resampling_threshold=0.9), mesh_of((4,), EXPLICIT)),
     "waste-free": (smc(move=pa.random_walk(), waste_free=8), mesh_of((8,), AUTO)),
     "ais": (
         pa.ais(normal_prior, observe_two, move=pa.custom_move(exact_g_draw)),
@@ -96,6 +97,8 @@ def test_a_step_is_that_of_one_device_and_a_run_is_right_and_gathers_nothing(nam
     )
     assert_nearly_all_close(np.asarray(result.trace["particles"])[0], alone.particles)
     assert abs(result.log_evidence - 2 * G_LOG_Z) < 0.15
+    stderrs = result.state.log_evidence_stderr, jax.device_get(result.state).log_evidence_stderr
+    np.testing.assert_allclose(jax.device_get(stderrs), result.log_evidence_stderr, rtol=1e-3)
     np.testing.assert_allclose(pa.expectation(result.state, jnp.square), 1.5, atol=0.25)
     assert pa.population_diagnostics(result.state.particles).num_distinct > SIZE / 10
     assert result.state.particles.addressable_shards[0].data.shape == (SIZE // mesh.size, 2)

@@ -102,11 +102,6 @@ def test_standard_error_is_calibrated(precision):
     np.testing.assert_allclose(results.state.log_evidence_stderr, results.log_evidence_stderr, 1e-5)
 
 
-def test_no_standard_error_after_resampling():
-    kernel = pa.smc(normal_prior, observe_two, move=STAY)
-    assert np.isnan(sample(kernel, normals(16), [1.0]).log_evidence_stderr)
-
-
 def test_runs_are_independent_by_default():
     kernel = pa.ais(normal_prior, observe_two, move=MOVES["hmc"])
     draws = normals(32)(KEY)

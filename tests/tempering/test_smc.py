@@ -17,6 +17,7 @@ from tests.helpers import (
     KEY,
     MOVES,
     STAY,
+    TOO_FEW,
     Spy,
     assert_estimates,
     assert_evidence,
@@ -113,16 +114,17 @@ def test_ais_takes_every_form_of_path_in_float64(form):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        {"num_mcmc_steps": 10},
         {"waste_free": 2},
-        {"resampling_threshold": 0.7},
-        {"resampling": pa.resampling.residual},
+        {"num_mcmc_steps": 10, "resampling_threshold": 0.7},
+        {"num_mcmc_steps": 10, "resampling": pa.resampling.residual},
     ],
 )
 def test_fixed_run_is_unbiased_with_four_particles(options):
     kernel = pa.smc(normal_prior, observe_two, move=WALK, **options)
-    results = replicate(kernel, normals(4), linear(3), runs=40_000, params={"step_size": 2.0})
-    assert_evidence(results, G_LOG_Z, 0.005)
+    options = {"params": {"step_size": 2.0}, "allowed": TOO_FEW}
+    results = replicate(kernel, normals(4), linear(3), runs=40_000, **options)
+    assert_evidence(results.state, G_LOG_Z, 0.005)
 
 
 def test_eight_schools():
@@ -271,7 +273,7 @@ def test_default_params_suit_any_scale_without_an_adaptor(scale, schedule):
     assert_estimates(means(results, lambda x: (x / scale - 1) ** 2), 0.5, 0.005)
 
 
-def test_waste_free_error_bar_is_calibrated_unless_chains_are_short():
+def test_waste_free_error_bar_is_calibrated_though_chains_are_short():
     kernel = pa.smc(normal_prior, observe_two, move=pa.random_walk(), waste_free=256)
 
     @jax.jit
@@ -280,11 +282,13 @@ def test_waste_free_error_bar_is_calibrated_unless_chains_are_short():
         result = sample(
             kernel, normals(4096, 3), linear(5), key=key, params={"step_size": step_size}
         )
-        return result.log_evidence, result.log_evidence_stderr, result.state.effective_chain_length
+        state = result.state
+        return state.log_evidence, state.log_evidence_stderr, state.effective_chain_length
 
     keys = jax.random.split(KEY, 200)
     estimates, stderrs, lengths = estimate(keys, 1.0)
     assert lengths.min() > 8
     assert 0.85 < np.std(estimates) / np.sqrt(np.mean(stderrs**2)) < 1.2
     estimates, stderrs, lengths = estimate(keys, 0.1)
-    assert np.isfinite(estimates).all() and np.isnan(stderrs).all() and lengths.max() < 8
+    assert lengths.max() < 8
+    assert 0.85 < np.std(estimates) / np.sqrt(np.mean(stderrs**2)) < 1.2
