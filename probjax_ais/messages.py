@@ -48,8 +48,9 @@ MESSAGES = {
         "reparametrise."
     ),
     Status.PRECISION_LOST: (
-        "The log density is so large that rounding changes it by a nat or more, which hides "
-        "the shape of the target. Take any large constant out of it, or use float64."
+        "Rounding moves the log density by enough to matter. Use float64, by "
+        "jax.config.update('jax_enable_x64', True). If that is so already, take large offsets out "
+        "of the data, the parameters and the density."
     ),
     Status.SUPPORT_GREW: (
         "The density has mass where the one before it was zero, which the weights cannot "
@@ -63,7 +64,7 @@ MESSAGES = {
     ),
     Status.HEAVY_TAILS: (
         "A few runs carry most of the weight, so no error bar can be trusted: the moves do not "
-        "mix, or the runs are too short. Raise max_evaluations, declare the support, "
+        "mix, or the runs are too short. Raise max_evaluations, "
         "reparametrise, or pass a better move or reference."
     ),
     Status.ROUTES_DISAGREE: (
@@ -73,7 +74,7 @@ MESSAGES = {
     Status.UNEXPLORED: (
         "Too few independent runs from the prior reached the posterior that was found, or some "
         "reached a part that the last round did not, so modes may be missing. Raise "
-        "max_evaluations, declare the support, or pass a reference that covers every mode."
+        "max_evaluations, or pass a reference that covers every mode."
     ),
     Status.UNKNOWN_CATEGORY: (
         "A particle has a value outside 0 to num_categories - 1, which its discrete move cannot "
@@ -101,8 +102,8 @@ MESSAGES = {
         "for a new prior."
     ),
     Status.NEW_MODE: (
-        "Under the new likelihood, runs from the prior reach a mode that the old draws lack, so "
-        "update cannot weigh it. Call infer with the new likelihood."
+        "The new likelihood has a mode that the old draws lack, and update could not start "
+        "afresh. Call infer with the new likelihood."
     ),
     Status.WEIGHTS_COLLAPSED: (
         "Too few particles carried the weight, so log Z may be off by a nat or more. Use more "

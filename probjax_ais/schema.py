@@ -16,16 +16,16 @@ TYPES = {
     "inference": (
         "inference.result:Inference",
         "particles loglikelihoods log_evidence log_evidence_stderr unchecked_log_evidence status "
-        "plan num_evaluations num_effective_draws nan_share offender model=traits",
+        "plan num_evaluations num_effective_draws nan_share offender model=traits search_reach?",
     ),
     "model_summary": (
         "inference.result:Traits",
-        "supports lacks_gradient prior_draws prior_logdensities?",
+        "supports lacks_gradient prior_draws prior_logdensities? was_widened?",
     ),
     "support": ("densities.supports:Support", "low high kind"),
     "plan": (
         "inference.plan:Plan",
-        "posterior prior_mass reference_mass lacks_gradient num_particles",
+        "posterior prior_mass reference_mass lacks_gradient num_particles bounds?",
     ),
     "ais_batches": ("inference.plan:Round", "proposal=route num_batches"),
     "ais_proposal": ("inference.route:Route", "initial=source schedule num_steps"),
@@ -41,7 +41,13 @@ TYPES = {
         "moves.adaptive_hmc:AdaptiveHmcParams",
         "step_size inverse_mass_matrix mean duration num_steps",
     ),
-    "fitted_reference": ("references.fitted:FittedReference", "coupling mixture marginals"),
+    "fitted_reference": (
+        "references.fitted:FittedReference",
+        "coupling mixture marginals fine_marginals? hierarchy? basis? modes?",
+    ),
+    "hierarchy": ("references.hierarchy:Hierarchy", "drivers driver_means rates precisions pulls"),
+    "basis": ("references.hierarchy:Basis", "gaussian is_used"),
+    "gaussian": ("references.student:Gaussian", "mean root inverse_root log_volume"),
     "coupling": (
         "references.coupling:Coupling",
         "drivers driver_means driver_scales centres slopes tilts bends",

@@ -15,7 +15,9 @@ from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
 from probjax_ais._jax.arrays import xp
 from probjax_ais._jax.rewriting import calling, rewrite, rewrite_inside
 from probjax_ais.core.pytrees import PyTree
-from probjax_ais.population.particles import count, map_particles, where
+from probjax_ais.core.status import Status, first_failure
+from probjax_ais.population.particles import count, map_particles, take, where
+from probjax_ais.population.resampling import systematic
 
 # In nats. With more, the density is not the user's, whatever the accuracy that was asked for.
 MAX_ROUNDING = 0.1
@@ -23,6 +25,7 @@ MAX_ROUNDING = 0.1
 _REAL_ERROR = 0.3
 # Numbers within this factor of the smallest show that others underflow.
 _UNDERFLOW_MARGIN = 1e4
+_NUM_PROBES = 32
 _AMPLIFIERS = "add", "sub", "rem", "sin", "cos", "tan", "log", "log1p"
 
 
@@ -49,6 +52,19 @@ def rounding_error(values: jax.Array, perturbed: jax.Array) -> jax.Array:
     """Return the typical error of a log density, from both evaluations at its own draws."""
     errors = xp.where(xp.isfinite(values), xp.fmin(xp.abs(perturbed - values), 1), 0)
     return _REAL_ERROR * xp.sqrt(xp.mean(errors**2))
+
+
+def judge_rounding(
+    logdensity: Callable[[PyTree], jax.Array],
+    particles: PyTree,
+    log_weights: jax.Array,
+    batch_size: int | None,
+) -> jax.Array:
+    """Return `PRECISION_LOST` if rounding matters at a few draws from a population, or else OK."""
+    few = take(particles, systematic(jnp.zeros(2, jnp.uint32), log_weights, _NUM_PROBES))
+    values = map_particles(logdensity, few, batch_size)
+    error = rounding_error(values, evaluate_perturbed(logdensity, few, batch_size))
+    return first_failure({Status.PRECISION_LOST: error > MAX_ROUNDING})
 
 
 def _perturb_if_telling(varying: set[Var], equation: JaxprEqn) -> JaxprEqn:

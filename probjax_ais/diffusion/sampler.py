@@ -27,6 +27,8 @@ from probjax_ais.core.packing import Code, Packed
 from probjax_ais.core.placement import Placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, replace_params, static
 from probjax_ais.core.status import Status, blame, first_failure, or_else
+from probjax_ais.densities.density import scalar
+from probjax_ais.densities.rounding import judge_rounding
 from probjax_ais.diffusion.schedules import as_input
 from probjax_ais.diffusion.state import Bookkeeping, DiffusionInfo, DiffusionState
 from probjax_ais.diffusion.steering import Scene, Steering, Stride
@@ -127,7 +129,9 @@ class DiffusionSampler:
 
     def judge(self, state: DiffusionState) -> jax.Array:
         """Return the `Status` code that the estimate of log Z deserves, shape ()."""
-        return judge(state.bookkeeping.genealogy, state.log_weights)
+        target = scalar("The target", self.guide.unpack().functions(None, state.time)[0])
+        rounding = judge_rounding(target, state.particles, state.log_weights, self.batch_size)
+        return or_else(rounding, judge(state.bookkeeping.genealogy, state.log_weights))
 
     def probe(self, state: DiffusionState, params: PyTree) -> jax.Array:
         """Return what the guide's functions give at a few particles."""

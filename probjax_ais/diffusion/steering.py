@@ -90,7 +90,7 @@ class Steering(abc.ABC):
 
     @abc.abstractmethod
     def functions(self, params: PyTree, time: jax.Array) -> list[Callable[[jax.Array], Any]]:
-        """Return the user's functions, as ones of a single particle."""
+        """Return the user's functions, as ones of a single particle. The target comes first."""
 
     @abc.abstractmethod
     def start(

@@ -192,7 +192,7 @@ def _solve(
     else:
         from probjax_ais.inference.resuming import infer_with_checkpoints
 
-        budget = wishes.max_evaluations
+        budget = _as_float(wishes.max_evaluations)
         result, state = infer_with_checkpoints(*folder, budget, config, state, begin, style)
     if is_tracing():
         return result

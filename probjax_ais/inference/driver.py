@@ -221,12 +221,13 @@ def conclude(config: Config, state: State) -> Inference:
 
 def in_users_terms(config: Config, free: Inference) -> Inference:
     """See `conclusion.in_users_terms`."""
+    assert free.plan is not None
     free = dataclasses.replace(free, plan=dataclasses.replace(free.plan, bounds=config.bounds))
     return conclusion.in_users_terms(config.problem, config.prior, config.own, free)
 
 
 def _bounds(key: jax.Array, problem: Problem, wishes: Wishes) -> jax.Array:
-    given = wishes.bounds if wishes.plan is None else wishes.plan.bounds
+    given: Any = wishes.bounds if wishes.plan is None else wishes.plan.bounds
     if given is None and wishes.plan is None:
         return walls.find_bounds(key, problem)
     nothing = walls.unbounded(problem)

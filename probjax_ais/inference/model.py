@@ -1,7 +1,6 @@
 """A prior and a likelihood, evaluated at many particles. On the host, only this is compiled."""
 
 import dataclasses
-import functools
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import is_host
+from probjax_ais._jax.arrays import is_host, xp
 from probjax_ais.core import bar
 from probjax_ais.core.compilation import call_often, compile_ahead
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
@@ -82,7 +81,7 @@ class Model:
     box: Box | None = None
     inside: "Model | None" = None
 
-    @functools.cached_property
+    @property
     def prior(self) -> Law:
         """The prior of a model of `infer`, with its sampler and all its supports."""
         law = self.path.logprior.unpack()
@@ -128,7 +127,7 @@ class Model:
     def compile_ahead(self, anchor: PyTree) -> None:
         """Start compiling, side by side, what `infer` will need on the host."""
         layout, profile = Layout.of_one(anchor), self.profile
-        matrix = np.zeros((layout.size, profile.width), layout.dtype)
+        matrix = xp.zeros((layout.size, profile.width), layout.dtype)
         batch = Columns(matrix, layout, profile.has_reverse_mode, profile.batch_size)
         self.prior.compile_ahead(profile.width)
         compile_ahead(Model.evaluate, self, batch, anchor, np.True_)
@@ -138,10 +137,10 @@ class Model:
         """Return the typical error that rounding makes in the log posterior, at its draws."""
         if self.box is not None and self.inside is not None:
             return self.inside.rounding_error(self.on_path(draws), self.box.anchor)
-        values = self.evaluate(Rows(draws, self.profile.batch_size), anchor, True).total().values
+        values = self.evaluate(Rows(draws, self.profile.batch_size), anchor, True).total().values[0]
         if is_host():
-            return rounding_error(*values, call_often(_perturbed, self, draws, optimize=False))
-        return rounding_error(*values, _perturbed(self, draws))
+            return rounding_error(values, call_often(_perturbed, self, draws, optimize=False))
+        return rounding_error(values, _perturbed(self, draws))
 
 
 def _perturbed(model: Model, draws: PyTree) -> jax.Array:

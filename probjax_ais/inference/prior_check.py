@@ -85,7 +85,9 @@ def count_drifts(
     params = MoveParams(step_size, xp.where(moving, rough_variances(draws), 0))
     starts = Starts(draws, before, live, Noise.of(key, len(live)).seeds)
     task = Task(density, batch.batch_size, False)
-    moved = sweep(random_walk().ensemble(task, params, starts), live, _NUM_MOVES, False, None)
+    moved = sweep(
+        random_walk().ensemble(task, params, starts), live, _NUM_MOVES, False, None, False
+    )
     assert moved.evaluation is not None
 
     new = layout.to_columns(moved.particles)

@@ -8,8 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
+from jax.extend.core import JaxprEqn, jaxpr_as_fun, primitives
 
+from probjax_ais._jax.rewriting import calling, rewrite, rewrite_inside
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population import exchange
 from probjax_ais.population.batching import cached_batch_size
@@ -36,45 +37,20 @@ def map_model(
             count = leaves[0].shape[axis]
             if faster := cached_batch_size(program.jaxpr, count, num_coordinates(block) // count):
                 return map_block(faster, block)
-        outputs = jaxpr_as_fun(_rewrite(program, unroll=True))(*leaves)
+        outputs = jaxpr_as_fun(rewrite(program, partial(_for_cpu, True)))(*leaves)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return exchange.map_blocks(partial(map_block, batch_size), particles, axis)
 
 
-def _rewrite(value: Any, unroll: bool) -> Any:
-    """Rewrite the programs in `value`, and return the very same object if nothing changes."""
-    if isinstance(value, Jaxpr):
-        equations = [_rewrite_equation(equation, unroll) for equation in value.eqns]
-        return value if _are_same(equations, value.eqns) else value.replace(eqns=equations)
-    if isinstance(value, ClosedJaxpr):
-        inner = _rewrite(value.jaxpr, unroll)
-        return value if inner is value.jaxpr else ClosedJaxpr(inner, value.consts)
-    if type(value) is tuple:
-        entries = tuple(_rewrite(entry, unroll) for entry in value)
-        return value if _are_same(entries, value) else entries
-    return value
-
-
-def _are_same(new: Any, old: Any) -> bool:
-    return all(a is b for a, b in zip(new, old, strict=True))
-
-
-def _rewrite_equation(equation: JaxprEqn, unroll: bool) -> JaxprEqn:
+def _for_cpu(unroll: bool, equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive is primitives.conv_general_dilated_p:
-        return _replace(equation, lambda x, kernel: _channels_last(x, kernel, **equation.params))
+        return calling(equation, lambda x, kernel: _channels_last(x, kernel, **equation.params))
     if equation.primitive is primitives.reduce_sum_p and unroll:
         return _unroll(equation)
-    unroll &= equation.primitive is primitives.jit_p
-    params = {name: _rewrite(value, unroll) for name, value in equation.params.items()}
-    is_same = _are_same(params.values(), equation.params.values())
-    return equation if is_same else equation.replace(params=params)
-
-
-def _replace(equation: JaxprEqn, fn: Callable[..., jax.Array]) -> JaxprEqn:
-    """Return an equation that calls `fn`, which must make one call of a jitted function."""
-    (call,) = jax.make_jaxpr(fn)(*(operand.aval for operand in equation.invars)).jaxpr.eqns
-    return call.replace(invars=equation.invars, outvars=equation.outvars)
+    return rewrite_inside(
+        equation, partial(_for_cpu, unroll and equation.primitive is primitives.jit_p)
+    )
 
 
 def _unroll(equation: JaxprEqn) -> JaxprEqn:
@@ -85,7 +61,7 @@ def _unroll(equation: JaxprEqn) -> JaxprEqn:
     # In half precision a plain sum may accumulate more accurately than additions do.
     if not 1 < num_terms <= MAX_UNROLLED_TERMS or operand.dtype.itemsize < 4:
         return equation
-    return _replace(equation, lambda x: unrolled_sum(x, axes))
+    return calling(equation, lambda x: unrolled_sum(x, axes))
 
 
 def _channels_last(x: Any, kernel: Any, *, dimension_numbers: Any, **options: Any) -> jax.Array:

@@ -1,7 +1,7 @@
 """The reference that `infer` fits: the best of a mixture and of marginals, behind some warps."""
 
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
@@ -142,7 +142,7 @@ def completed[T](stored: T) -> T:
         if not isinstance(node, FittedReference):
             return node
         pairs = zip(node, node.blank(len(node.coupling.drivers)), strict=True)
-        return node._make(blank if part is None else part for part, blank in pairs)
+        return type(node)(*(cast(Any, blank if part is None else part) for part, blank in pairs))
 
     return jax.tree.map(complete, stored, is_leaf=lambda x: isinstance(x, FittedReference))
 
@@ -229,7 +229,8 @@ def _fit_density(pool: Pool, blank: FittedReference) -> Fit:
         inner = _straightened(coupling, pool)
         marginals = fit_marginals(inner, num_parts, is_scale)
         values = marginals.evaluate(inner.columns)[0] + pool.logdensities - inner.logdensities
-        return Fit.of(blank._replace(coupling=coupling, **{field: marginals}), pool, values)
+        fields: dict[str, Any] = {"coupling": coupling, field: marginals}
+        return Fit.of(blank._replace(**fields), pool, values)
 
     def try_mixtures(_: Fit) -> Fit:
         return _no_fit(blank) if blank.mixture is None else _fit_mixtures(pool, _no_fit(blank))

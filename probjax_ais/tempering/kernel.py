@@ -20,6 +20,7 @@ from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.recording import Signature
 from probjax_ais.core.status import Status, blame, first_failure, or_else
 from probjax_ais.densities.paths import Target
+from probjax_ais.densities.rounding import judge_rounding
 from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_moves
 from probjax_ais.population.genealogy import Genealogy, judge
 from probjax_ais.population.particles import count, probe_densities, take
@@ -140,7 +141,12 @@ class Sampler(TemperingStep):
 
     def judge(self, state: SamplerState) -> jax.Array:
         """Return the `Status` code that the estimate of log Z deserves, shape ()."""
-        return judge(state.bookkeeping.genealogy, state.log_weights)
+        target, batch_size = (
+            self.path.at(state.temperature, _heaviest(state)),
+            self.mutation.batch_size,
+        )
+        rounding = judge_rounding(target, state.particles, state.log_weights, batch_size)
+        return or_else(rounding, judge(state.bookkeeping.genealogy, state.log_weights))
 
     def probe(self, state: SamplerState, params: PyTree) -> jax.Array:
         """Return the model's densities at a few particles, with all the data switched on."""

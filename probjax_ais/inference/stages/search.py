@@ -26,7 +26,7 @@ def is_due_in(problem: Problem, goal: Goal, state: Estimation) -> jax.Array:
     is_open = (findings.search.num_draws == 0) & ~state.is_at(Stage.EXPLORE, Stage.DONE)
     is_sound = runs.weights.is_informative & (runs.health.status == Status.OK)
     is_affordable = _SHARE_OF_BUDGET * (goal.budget - state.spent) >= 2 * problem.num_particles
-    return problem.has_likelihood & findings.has_gradient & is_open & is_sound & is_affordable
+    return is_open & is_sound & is_affordable & findings.has_gradient & problem.has_likelihood
 
 
 def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> Estimation:

@@ -45,7 +45,7 @@ def find_bounds(key: jax.Array, problem: Problem) -> jax.Array:
         return ~(logpriors > _PENALTY)
 
     # Bisecting the bits of a float finds a wall exactly, even at 0. Most priors need one step.
-    def bisect(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def bisect(carry: Any) -> Any:
         inner, outer, trial = carry
         leaves = is_outside(walls, xp.zeros_like(walls), _as_floats(trial, draws.dtype))
         inner, outer = xp.where(leaves, inner, trial), xp.where(leaves, trial, outer)

@@ -39,7 +39,7 @@ class _Logistic:
 
     def sample(self, key: jax.Array) -> PyTree:
         leaves, structure = jax.tree.flatten(self.centres)
-        keys = structure.unflatten(jax.random.split(key, len(leaves)))
+        keys = jax.tree.unflatten(structure, jax.random.split(key, len(leaves)))
         return jax.tree.map(
             lambda key, x, scale: x + scale * jax.random.logistic(key, x.shape, x.dtype),
             *(keys, self.centres, self.scales),
@@ -69,13 +69,14 @@ def refit(key: jax.Array, failed: Inference, path: PosteriorPath, on_nan: Any) -
     status = or_else(posterior.status, prior.status)
     if status != Status.OK:
         return failed
-    log_evidence = np.asarray(posterior.log_evidence) - np.asarray(prior.log_evidence)
+    stderr: Any = np.hypot(posterior.log_evidence_stderr, prior.log_evidence_stderr)
+    log_evidence: Any = np.asarray(posterior.log_evidence) - np.asarray(prior.log_evidence)
     draws = jax.tree.map(lambda x, like: x.astype(like.dtype), draws, posterior.particles)
     return dataclasses.replace(
         posterior,
         loglikelihoods=_loglikelihoods(path.loglikelihood, posterior.particles),
         log_evidence=log_evidence,
-        log_evidence_stderr=np.hypot(posterior.log_evidence_stderr, prior.log_evidence_stderr),
+        log_evidence_stderr=stderr,
         unchecked_log_evidence=log_evidence,
         plan=None,
         num_evaluations=failed.num_evaluations + np.asarray(posterior.num_evaluations),
