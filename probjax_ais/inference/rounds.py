@@ -16,6 +16,7 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.stages import fit, pilot, review, runs, search
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population.noise import fork
+from probjax_ais.references.fitted import completed, pruned
 
 _compiled_pilot, _compiled_fit = compiled(pilot.run_pilot), compiled(fit.learn_reference)
 # Above this many coordinates, XLA fits a reference sooner than NumPy, compilation included.
@@ -45,8 +46,7 @@ def solve(
         state = state._replace(stage=xp.where(is_open(state), state.stage, xp.int32(Stage.DONE)))
 
         # 1. Pilot SMC learns a schedule and a pool of points.
-        run_pilot = pilot.run_pilot if problem.is_light(state.spent) else _compiled_pilot
-        state = _when(pilot.is_due_in(state), partial(run_pilot, pilot_key, problem, goal), state)
+        state = _when(pilot.is_due_in(state), partial(_run_pilot, pilot_key, problem, goal), state)
         # 2. A reference is fitted to the pool.
         if problem.allows_references:
             fits = state.is_at(Stage.FIT, Stage.REFINE, Stage.REPAIR) & ~state.is_sending
@@ -97,6 +97,12 @@ def replay(
 def has_stopped(state: Estimation, pauses: ArrayLike) -> jax.Array:
     """Whether the goal is met, the budget spent or a failure found; if `pauses`, a pilot due."""
     return state.is_at(Stage.DONE) | (state.is_at(Stage.EXPLORE) & pauses)
+
+
+def _run_pilot(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> Estimation:
+    if problem.is_light(state.spent * ~state.is_at(Stage.REPAIR)):  # A repair is short.
+        return pilot.run_pilot(key, problem, goal, state)
+    return completed(_compiled_pilot(key, problem, goal, pruned(state)))
 
 
 def _when(flag: Any, stage: Callable[[Estimation], Estimation], state: Estimation) -> Estimation:

@@ -1,5 +1,6 @@
 """The reference that `infer` fits: the best of a mixture and of marginals, behind some warps."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, cast
 
@@ -9,6 +10,7 @@ import numpy as np
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import (
     as_float,
+    is_host,
     xp,
 )
 from probjax_ais._jax.control import select
@@ -135,16 +137,37 @@ class FittedReference(NamedTuple):
         return control.switch(index, [partial(getattr(x, method), argument) for x in options])
 
 
-def completed[T](stored: T) -> T:
-    """Give the references in a stored pytree blanks for the parts that their release lacked."""
+def completed[T](tree: T) -> T:
+    """Give the references in a pytree blanks for the parts that they lack, as old ones do."""
 
-    def complete(node: Any) -> Any:
-        if not isinstance(node, FittedReference):
-            return node
-        pairs = zip(node, node.blank(len(node.coupling.drivers)), strict=True)
-        return type(node)(*(cast(Any, blank if part is None else part) for part, blank in pairs))
+    def complete(reference: FittedReference) -> FittedReference:
+        blank = reference.blank(len(reference.coupling.drivers))
+        pairs = zip(reference, blank, strict=True)
+        return FittedReference(*(cast(Any, spare if x is None else x) for x, spare in pairs))
 
-    return jax.tree.map(complete, stored, is_leaf=lambda x: isinstance(x, FittedReference))
+    return _map_references(complete, tree)
+
+
+def pruned[T](tree: T) -> T:
+    """On the host, drop the rarer parts that are not in use, which need then not be compiled."""
+
+    def prune(reference: FittedReference) -> FittedReference:
+        _, _, _, fine, hierarchy, basis, modes = reference
+        return reference._replace(
+            fine_marginals=fine if fine and fine.is_fitted else None,
+            hierarchy=hierarchy if hierarchy and hierarchy.is_active else None,
+            basis=basis if basis and basis.is_active else None,
+            modes=modes if reference.has_modes else None,
+        )
+
+    return _map_references(prune, tree) if is_host() else tree
+
+
+def _map_references[T](change: Callable[[FittedReference], FittedReference], tree: T) -> T:
+    def is_reference(node: Any) -> bool:
+        return isinstance(node, FittedReference)
+
+    return jax.tree.map(lambda x: change(x) if is_reference(x) else x, tree, is_leaf=is_reference)
 
 
 class Fit(NamedTuple):

@@ -13,6 +13,7 @@ import probjax_ais as pa
 from probjax_ais.diffusion.inner import Belief
 from probjax_ais.diffusion.mixture import GaussianMixture
 from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, means
+from tests.inference import hard_cases
 
 pytestmark = pytest.mark.extended
 VP = pa.VPNoiseSchedule()
@@ -34,6 +35,13 @@ def test_mode_weights_in_ten_dimensions():
         result = sample(target, jax.random.key(seed), shape=(10,), size=4096)
         assert abs(pa.expectation(result.state, lambda x: x[0] < 0) - 0.1) < 0.02
         assert abs(result.log_evidence) < 0.05
+
+
+@pytest.mark.parametrize(("size", "parts"), [(10, hard_cases.APART), (2, hard_cases.NEEDLE)])
+def test_narrow_modes_are_found(size, parts):
+    for seed in range(3):
+        result = sample(hard_cases.mixture(*parts), jax.random.key(seed), shape=(size,))
+        assert abs(result.log_evidence) < 0.1
 
 
 def triangle(x):

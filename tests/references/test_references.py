@@ -35,6 +35,11 @@ TARGETS = {
         lambda z, s: np.vstack([2 * z[:1], z[1:] * np.exp(z[0])]),
         lambda x: norm.logpdf(x[0], 0, 2) + norm.logpdf(x[1:], 0, jnp.exp(x[0] / 2)).sum(),
     ),
+    "hierarchy": (
+        6,
+        lambda z, s: np.vstack([z[:2], z[1] + np.exp(2 * z[0]) * z[2:]]),
+        lambda x: norm.logpdf(x[:2]).sum() + norm.logpdf(x[2:], x[1], jnp.exp(2 * x[0])).sum(),
+    ),
     "banana": (
         2,
         lambda z, s: np.vstack([z[0], z[0] ** 2 + 0.1 * z[1]]),
@@ -59,14 +64,15 @@ def test_the_fit_is_of_the_right_kind_and_gives_the_right_mass(name, precision):
         reference = fit_reference(pool).reference
         draws = reference.draw(Noise.of(WORDS, 20_000))
         logdensities = reference.evaluate(draws)[0]
-        assert reference.coupling.is_active == (name in ("funnel", "banana"))
-    assert reference.mixture.num_parts == {"two modes": 2, "wells": 0}.get(name, 1)
+        assert reference.coupling.is_active == (name == "banana")
+        assert reference.hierarchy.is_active == (name in ("funnel", "hierarchy"))
+    assert reference.mixture.num_parts == {"two modes": 2, "gaussian": 1, "banana": 1}.get(name, 0)
     weights = np.exp(jax.jit(jax.vmap(TARGETS[name][2], 1))(draws) - logdensities)
     stderr = weights.std() / np.sqrt(len(weights))
     assert abs(weights.mean() - 1) < 5 * stderr + 1e-4 < 0.03
 
 
-@pytest.mark.parametrize("name", ["funnel", "banana", "two modes", "wells"])
+@pytest.mark.parametrize("name", ["hierarchy", "banana", "two modes", "wells"])
 def test_the_gradient_is_that_of_the_density_and_jax_agrees_with_numpy(name):
     with jax.enable_x64():
         pool = pool_of(name)

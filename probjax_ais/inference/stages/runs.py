@@ -18,6 +18,7 @@ from probjax_ais.population import particles as population
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise, fork
 from probjax_ais.population.resampling import systematic
+from probjax_ais.references.fitted import pruned
 from probjax_ais.tempering.samplers import ais
 from probjax_ais.tempering.scheduled import tolerating_idle_moves
 from probjax_ais.tempering.state import SamplerState
@@ -42,7 +43,7 @@ def send(
 
     is_light = problem.is_light(state.spent + count * cost)
     problem = state.findings.applied_to(problem)
-    runs = (_add_batches if is_light else _add_compiled)(key, problem, route, for_now, runs)
+    runs = (_add_batches if is_light else _add_compiled)(key, problem, pruned(route), for_now, runs)
 
     is_sending = (runs.weights.num_batches < count) & (runs.health.status == Status.OK)
     sent = cost * as_float(runs.weights.num_batches)
