@@ -16,8 +16,7 @@ from typing import Any
 
 import numpy as np
 
-# Pines takes minutes, and the serial numbers need their support declared.
-_LEFT_OUT = "pines", "serial numbers"
+_LEFT_OUT = "pines", "serial numbers, declared"  # The first takes minutes.
 _README = Path(__file__).parents[1] / "README.md"
 # What the README's example cannot do without: one compiled gradient, and draws of the prior.
 _FLOOR = """
@@ -135,7 +134,7 @@ def race(name: str, repeats: int) -> float:
 def time_readme(repeats: int) -> None:
     """Time the README's example beside the least that its model needs, then other calls on it."""
     example, numpyro = re.findall(r"```python\n(.*?)```", _README.read_text("utf-8"), re.DOTALL)
-    model = example.split("support =")[0]
+    model = example.split("result =")[0]
     floor = model.replace("import probjax_ais as pa", "") + _FLOOR
     times = [[in_new_process("-c", code)[0] for code in (example, floor)] for _ in range(repeats)]
     ours, least = np.median(times, axis=0)

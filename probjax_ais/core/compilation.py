@@ -26,6 +26,7 @@ from probjax_ais._jax.fingerprints import Identity
 from probjax_ais._jax.staging import Staged, trace
 from probjax_ais.core import recording
 from probjax_ais.core.packing import UserCode, full_precision
+from probjax_ais.core.precision import is_narrow
 from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.recording import Call, Recording, Signature
 
@@ -147,7 +148,7 @@ def compile_ahead(
 ) -> Callable[[], Any]:
     """Let another thread compile for `call_often`, and return what would wait and make the call."""
     leaves, structure = jax.tree.flatten(arrays)
-    key = function, Identity(first), structure, _is_wide(), *((x.shape, x.dtype) for x in leaves)
+    key = function, Identity(first), structure, is_narrow(), *((x.shape, x.dtype) for x in leaves)
     assert _snapshot.traces is not None
     if key not in _snapshot.traces:
         with on_host(False):
@@ -185,11 +186,6 @@ def _prepare(
     return program.function, [*numbers, *(data[i][j] for i, j in program.sources)], codes
 
 
-def _is_wide() -> bool:
-    """One snapshot may span both precisions."""
-    return jax.config.values["jax_enable_x64"]
-
-
 def _fetch(tree: PyTree) -> PyTree:
     return jax.tree.map(np.asarray, tree)
 
@@ -206,7 +202,7 @@ def _stage(codes: tuple[UserCode, ...], call: Call) -> Staged:
     # The same object may have another slot in another program.
     arguments = call.arguments.fill([0] * len(call.arguments.types))
     resolved = Signature.of(recording.without_slots(arguments, codes))[0]
-    key = call._replace(arguments=resolved._replace(types=call.arguments.types)), _is_wide()
+    key = call._replace(arguments=resolved._replace(types=call.arguments.types)), is_narrow()
     if key not in traces:
         traces[key] = call.stage(codes)
     return traces[key]

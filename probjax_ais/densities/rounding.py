@@ -97,8 +97,8 @@ def _with_errors(primitive: Any, params: tuple[Any, ...], *operands: jax.Array) 
 
 
 def _flip_last_bit(x: jax.Array) -> jax.Array:
-    """Small whole numbers are taken to be exact, and so are those whose last bits are all zero."""
+    """Small whole numbers are taken to be exact, and so are those whose last 12 bits are zero."""
     bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
     is_whole = (x == jax.lax.floor(x)) & (jax.lax.abs(x) < 0.5 / jnp.finfo(x.dtype).eps)
-    is_rounded = ((bits & 15) != 0) & ~is_whole
+    is_rounded = ((bits & 0xFFF) != 0) & ~is_whole
     return jax.lax.bitcast_convert_type(bits ^ is_rounded.astype(bits.dtype), x.dtype)

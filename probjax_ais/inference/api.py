@@ -25,6 +25,7 @@ from probjax_ais.core.checks import (
 from probjax_ais.core.compilation import one_snapshot
 from probjax_ais.core.packing import Packed, pack, pack_function
 from probjax_ais.core.placement import Placement
+from probjax_ais.core.precision import NeedsFloat64, can_widen, is_wide
 from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.status import has_failed
 from probjax_ais.densities.density import LogDensity
@@ -71,7 +72,8 @@ def infer(
     """Return posterior draws, log Z and its standard error. Works under `jit` and `vmap`.
 
     Pilots learn where to anneal from and how. The estimate comes from a fresh round of
-    independent runs, in which nothing adapts.
+    independent runs, in which nothing adapts. A search looks for modes that no run has visited.
+    Outside a trace, a model for which float32 is too coarse is solved in float64.
 
     Args:
         key: A random key.
@@ -85,8 +87,8 @@ def infer(
             they run out first, the error bar is wider, and there is a warning. A move of yours
             or of BlackJAX counts as two, whatever it takes.
         num_draws: How many posterior draws to return.
-        support: Declarations from `probjax_ais.support`, structured like a particle. Bounds
-            work without them, but more slowly. A `prior` of NumPyro distributions brings its own.
+        support: Declarations from `probjax_ais.support`, structured like a particle. Most
+            bounds are found without them. A `prior` of NumPyro distributions brings its own.
             A move of yours or of BlackJAX sees your own coordinates, and ignores these.
         move: Any move, in place of the default: HMC, or `pcn` if there is no usable gradient.
             With one of your own, the runs start from the prior unless it has `any_path=True`.
@@ -145,11 +147,11 @@ def infer(
 
     def solve_wide(budget: float) -> Inference:
         sample = pack(Partial(widening.draw_wide, request.sample_prior))
-        own = folder and folder._replace(path=os.path.join(folder.path, "float64"))
+        own = folder and folder._replace(path=widening.wide_folder(folder.path))
         wide = dataclasses.replace(request, sample_prior=sample)
         return solve(wide, wishes._replace(max_evaluations=budget), own)
 
-    if widening.can_widen() and widening.is_wide(plan):
+    if can_widen() and (is_wide(plan) or _needs_float64(request)):
         result = widening.widened(partial(solve_wide, limits[1]))
     else:
         result = solve(request, wishes, folder)
@@ -161,6 +163,14 @@ def infer(
         raise_failure(result)
     _warn(result, np.inf if plan else tolerance)
     return result
+
+
+def _needs_float64(request: Request) -> bool:
+    try:
+        examine(request)
+    except NeedsFloat64:
+        return True
+    return False
 
 
 class _Folder(NamedTuple):

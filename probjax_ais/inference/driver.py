@@ -249,6 +249,7 @@ def _goal(wishes: Wishes, problem: Problem) -> Goal:
         wishes.num_draws.value * xp.minimum(_TOLERANCE_FOR_ALL_DRAWS / tolerance, 1) ** 2
     )
     budget = _NO_LIMIT if wishes.plan else xp.minimum(wishes.max_evaluations, _NO_LIMIT)
+    budget -= problem.num_particles  # For the last test of rounding.
     offsets, may_fit = xp.zeros(len(Origin), float), xp.array(problem.allows_references)
     return Goal(tolerance, min_effective, as_float(budget), offsets, may_fit)
 

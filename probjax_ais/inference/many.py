@@ -19,11 +19,13 @@ from probjax_ais.core.compilation import compiled, one_snapshot
 from probjax_ais.core.pacing import Report, pace, refuse_trace
 from probjax_ais.core.packing import Code, Packed, keep_order, pack, pack_function
 from probjax_ais.core.placement import Placement
+from probjax_ais.core.precision import can_widen
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import Status
 from probjax_ais.densities.density import LogDensity
 from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.densities.unconstrained import Reference
+from probjax_ais.inference import widening
 from probjax_ais.inference.api import check_budget, infer, pack_reference
 from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.result import Inference
@@ -182,6 +184,8 @@ def map_problems(
 ) -> Inference:
     """Call `infer` for each of m data sets. A failure raises nothing: read each `status`.
 
+    If float32 is too coarse for any of them, all are solved again in float64.
+
     Args:
         key: A random key. Data set `i` gets `jax.random.fold_in(key, i)`.
         logprior: As for `infer`.
@@ -199,7 +203,36 @@ def map_problems(
     Returns:
         An `Inference` whose leaves have a leading axis of m, with no plan.
     """
-    key = check_key(key)
+    key, model = check_key(key), (logprior, loglikelihood, sample_prior)
+
+    def solve(folder: Directory | None) -> Inference:
+        manner = chunk_size, mesh, progress, folder, checkpoint_seconds
+        return _solve_all(key, *model, datasets, *manner, **options)
+
+    results = solve(checkpoint)
+    if can_widen() and _any_needs_float64(results):
+        return widening.widened(partial(solve, widening.wide_folder(checkpoint)))
+    return results
+
+
+def _any_needs_float64(results: Inference) -> bool:
+    status, was_widened = jax.device_get((results.status, results.traits.was_widened))
+    return bool(np.any((status == Status.PRECISION_LOST) | was_widened))
+
+
+def _solve_all(
+    key: jax.Array,
+    logprior: LogDensity,
+    loglikelihood: Callable[[PyTree, PyTree], Any],
+    sample_prior: Callable[[jax.Array], PyTree],
+    datasets: PyTree,
+    chunk_size: int,
+    mesh: Mesh | None,
+    progress: bool,
+    checkpoint: Directory | None,
+    checkpoint_seconds: float,
+    **options: Any,
+) -> Inference:
     chosen, given = dict(options), inspect.signature(infer).bind_partial(**options)
     given.apply_defaults()
     check_budget(

@@ -22,6 +22,7 @@ from probjax_ais.densities.unconstrained import Law
 from probjax_ais.inference.box import Box
 from probjax_ais.population.batching import cost_of, safe_batch_size
 from probjax_ais.population.layout import Layout
+from probjax_ais.population.particles import map_particles, take
 
 # Below this many entries in a batch's largest array, a needless gradient costs less time than
 # compiling a second program without it.
@@ -133,19 +134,20 @@ class Model:
         compile_ahead(Model.evaluate, self, batch, anchor, np.True_)
         compile_ahead(_perturbed, self, batch.particles, optimize=False)
 
-    def rounding_error(self, draws: PyTree, anchor: PyTree) -> jax.Array:
-        """Return the typical error that rounding makes in the log posterior, at its draws."""
-        if self.box is not None and self.inside is not None:
-            return self.inside.rounding_error(self.on_path(draws), self.box.anchor)
-        values = self.evaluate(Rows(draws, self.profile.batch_size), anchor, True).total().values[0]
-        if is_host():
-            return rounding_error(values, call_often(_perturbed, self, draws, optimize=False))
-        return rounding_error(values, _perturbed(self, draws))
+    def rounding_error(self, draws: PyTree, loglikelihoods: jax.Array) -> jax.Array:
+        """Return the typical error of rounding in the log posterior, at one batch of its draws."""
+        places = np.arange(self.profile.width) % len(loglikelihoods)
+        draws, loglikelihoods = take((draws, loglikelihoods), places)
+        call = partial(call_often, _perturbed, optimize=False) if is_host() else _perturbed
+        logpriors, perturbed = call(self.inside or self, self.on_path(draws))
+        return rounding_error(logpriors + loglikelihoods, perturbed)
 
 
-def _perturbed(model: Model, draws: PyTree) -> jax.Array:
-    target = model.path.at(jnp.ones(()), None)
-    return evaluate_perturbed(partial(Density.__call__, target), draws, model.profile.batch_size)
+def _perturbed(model: Model, draws: PyTree) -> tuple[jax.Array, jax.Array]:
+    """Return the log prior, and the log posterior under other rounding errors."""
+    target, batch_size = model.path.at(jnp.ones(()), None), model.profile.batch_size
+    logpriors = map_particles(target.terms[0], draws, batch_size)
+    return logpriors, evaluate_perturbed(partial(Density.__call__, target), draws, batch_size)
 
 
 @pytree_dataclass

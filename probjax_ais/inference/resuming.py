@@ -129,7 +129,8 @@ def _completed(config: Config, free: Inference) -> Inference:
     draws = problem.sampler(ais, source).refresh(problem.draw(config.key, source))
     lacks_gradient = problem.using_gradient(has_usable_gradient(draws)).lacks_gradient
     plan = dataclasses.replace(free.plan, lacks_gradient=lacks_gradient)
-    return driver.in_users_terms(config, dataclasses.replace(free, plan=plan))
+    result = driver.in_users_terms(config, dataclasses.replace(free, plan=plan))
+    return dataclasses.replace(result, traits=result.traits._replace(was_widened=None))
 
 
 def _can_improve(config: Config, result: Inference) -> jax.Array:

@@ -1,6 +1,7 @@
 """Carrying on in float64, where float32 is too coarse for a model."""
 
 import dataclasses
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,9 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probjax_ais.core.checks import is_tracing
 from probjax_ais.core.packing import Code
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.precision import can_widen
 from probjax_ais.core.status import Status
 from probjax_ais.inference.result import Inference
 from probjax_ais.population.particles import is_real
@@ -28,22 +28,11 @@ _MAY_BE_ROUNDING = (
 )
 
 
-def can_widen() -> bool:
-    """Whether the work is in float32, outside any trace, and on a device that has float64."""
-    has_float64 = jax.default_backend() in ("cpu", "gpu")
-    return has_float64 and not jax.config.values["jax_enable_x64"] and not is_tracing()
-
-
-def is_wide(tree: PyTree) -> bool:
-    """Whether a result or a plan holds float64."""
-    return any(getattr(leaf, "dtype", None) == np.float64 for leaf in jax.tree.leaves(tree))
-
-
 def widened(solve: Callable[[], Inference]) -> Inference:
     """Call `solve` in float64. JAX would narrow its arrays again, so they come as NumPy's."""
     with jax.enable_x64():
         result = solve()
-        traits = result.traits._replace(was_widened=np.True_)
+        traits = result.traits._replace(was_widened=np.ones(np.shape(result.status), bool))
         return jax.device_get(dataclasses.replace(result, traits=traits))
 
 
@@ -56,7 +45,14 @@ def retried(narrow: Inference, solve: Callable[[], Inference]) -> Inference:
     except (TypeError, ValueError, jax.errors.JaxRuntimeError):  # The model insists on float32.
         return narrow
     total = wide.num_evaluations + np.asarray(narrow.num_evaluations)
+    if wide.status == narrow.status:
+        return dataclasses.replace(narrow, num_evaluations=jnp.asarray(np.float32(total)))
     return dataclasses.replace(wide, num_evaluations=total)
+
+
+def wide_folder(path: Any) -> Any:
+    """Return where the work in float64 is saved, given where that in float32 is, if anywhere."""
+    return path and os.path.join(path, "float64")
 
 
 def draw_wide(sample: Code, key: jax.Array) -> Any:

@@ -13,6 +13,7 @@ from numpyro.distributions import Delta, Unit, constraints
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, pack_function
+from probjax_ais.core.precision import can_widen
 from probjax_ais.inference.numpyro_distributions import is_ordinary, unwrapped
 from probjax_ais.interop import numpyro_bijections as bijections
 from probjax_ais.interop.numpyro_handler import Site, Sites
@@ -38,8 +39,9 @@ _IMPROPER = (
 )
 _UNRESOLVED = (
     "Over 1% of the prior of site {!r} lies too near an edge of its support for floating point. "
-    "Choose a less extreme prior, or call numpyro.enable_x64() first."
+    "Choose a less extreme prior."
 )
+_COARSE = "The prior of site {!r} needs float64. Call numpyro.enable_x64() first."
 _IMPOSSIBLE = (
     "The data of site {!r} hold NaN, or lie outside the support of its distribution. Mend them, "
     "or leave them out with numpyro.handlers.mask."
@@ -117,18 +119,34 @@ def needed_draw_checks(sites: Sites) -> list[DrawCheck]:
     return [check for check in checks if check.names]
 
 
-def check_draws(program: Program, checks: list[DrawCheck]) -> jax.Array | float:
-    """Refuse what draws of the prior show, and return 0. Under a trace, return NaN to refuse."""
-    fault: Any = 0.0
-    for check in checks:
+class Verdict(NamedTuple):
+    """NaN if a check failed under a trace, or else 0; and why float32 will not do, if so."""
+
+    fault: jax.Array | float
+    need_for_float64: str | None
+
+
+def check_draws(program: Program, checks: list[DrawCheck]) -> Verdict:
+    """Refuse what draws of the prior show, unless that takes a trace or float64 mends it."""
+
+    def flags_of(check: DrawCheck) -> Flags:
         test = pack_function("model", partial(check.test, program, check.names))
         shares = _shares(test, check.num_draws)
-        flags = {name: on_host(shares[name]) > check.max_share for name in check.names}
+        return {name: on_host(shares[name]) > check.max_share for name in check.names}
+
+    fault: Any = 0.0
+    need = None
+    for check in checks:
+        flags = flags_of(check)
         if is_traced(flags):
             fault += jnp.where(jnp.any(jnp.array([*flags.values()])), jnp.nan, 0)
-        else:
-            _refuse(check.message, flags)
-    return fault
+            continue
+        if check.test is _is_unresolved and any(flags.values()) and can_widen():
+            need = _COARSE.format(max(flags, key=lambda name: bool(flags[name])))
+            with jax.enable_x64():
+                flags = flags_of(check)
+        _refuse(check.message, flags)
+    return Verdict(fault, need)
 
 
 def _refuse(message: str, flags: Flags) -> None:

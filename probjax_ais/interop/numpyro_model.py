@@ -13,6 +13,7 @@ import numpy as np
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, pack_function
+from probjax_ais.core.precision import NeedsFloat64, can_widen, is_narrow, is_wide
 from probjax_ais.interop import numpyro_checks as checks
 from probjax_ais.interop import numpyro_sites as reading
 from probjax_ais.interop.numpyro_handler import Sites
@@ -94,7 +95,7 @@ class NumPyroModel:
 
     _program: Program
     _outline: _Outline
-    _fault: jax.Array | float  # NaN, if a check failed under a trace.
+    _verdict: checks.Verdict
 
     def __iter__(self) -> Iterator[Callable[..., Any]]:
         return iter((self.logprior, self.loglikelihood, self.sample_prior))
@@ -108,14 +109,16 @@ class NumPyroModel:
 
     def loglikelihood(self, particle: Values) -> jax.Array:
         """Return the sum over observed sites and factors for one particle, shape ()."""
-        return sum(map(jnp.sum, self._terms(particle)), jnp.asarray(self._fault, float))
+        return sum(map(jnp.sum, self._terms(particle)), jnp.asarray(self._verdict.fault, float))
 
     def pointwise_loglikelihood(self, particle: Values) -> jax.Array:
         """Return each observation's term for one particle, in the model's order, shape (m,)."""
-        return jnp.concatenate([x.ravel() for x in self._terms(particle)]) + self._fault
+        return jnp.concatenate([x.ravel() for x in self._terms(particle)]) + self._verdict.fault
 
     def sample_prior(self, key: jax.Array) -> Values:
         """Return one particle drawn from the prior."""
+        if self._verdict.need_for_float64 and is_narrow():
+            raise NeedsFloat64(self._verdict.need_for_float64)
         return jax.tree.map(_off_edge, reading.release(self._program.draw(key)))
 
     def constrain(self, particles: Values) -> Values:
@@ -144,7 +147,11 @@ class NumPyroModel:
         name = next(iter(ndims))
         # JAX sorts a plain dict, and would lose the model's order.
         at_one = pack_function("model", lambda x: OrderedDict(read(self._program.at(x))))
-        return dict(_map(at_one, particles, jnp.ndim(particles[name]) - ndims[name]))
+        read_all = partial(_map, at_one, particles, jnp.ndim(particles[name]) - ndims[name])
+        if not (can_widen() and is_wide(particles)):
+            return dict(read_all())
+        with jax.enable_x64():
+            return dict(jax.device_get(read_all()))
 
 
 def _off_edge(free: jax.Array) -> jax.Array:

@@ -89,7 +89,9 @@ def test_nested_vmap_equals_separate_runs(thin):
 def test_generous_cap_does_no_more_work(batched):
     def count_calls(cap):
         spy = Spy(observe_two)
-        kernel = pa.smc(normal_prior, spy, move=MOVES["random_walk"], target_ess=0.8)
+        kernel = pa.smc(
+            normal_prior, spy, move=MOVES["random_walk"], target_ess=0.8, num_mcmc_steps=10
+        )
 
         def solve(key):
             return sample(kernel, normals(64), key=key, cap=cap).num_steps_taken
@@ -98,7 +100,7 @@ def test_generous_cap_does_no_more_work(batched):
         return int(steps.max()), len(spy.batches)
 
     steps, calls = count_calls(10**9)
-    assert calls == 1 + 10 * steps
+    assert calls == 1 + 10 * steps + 2  # The last two test for rounding.
 
 
 def test_replaying_params_and_temperatures_repeats_a_tuned_run():

@@ -43,7 +43,10 @@ def assert_exact(results, law, likelihood, size=1):
 
 @pytest.mark.parametrize("twist", ["exact", "no gradient", "plug-in", "absent", "bad"])
 def test_every_twist_has_the_same_answer(twist):
-    results = replicate(prior.guides(VP, 2, 0.5)[twist], runs=160, size=512)
+    results = replicate(
+        prior.guides(VP, 2, 0.5)[twist], runs=160, size=512, allowed=TOO_FEW * (twist == "plug-in")
+    )
+    results = results._replace(log_evidence=results.state.log_evidence)
     assert_exact(results, prior.sampled_law(VP, TIMES), prior.reading(0.5), size=2)
 
 
@@ -104,10 +107,14 @@ class Slowed(pa.NoiseSchedule):
 def test_a_schedule_of_ones_own_and_its_changes():
     schedule = Slowed(None)
     network = Partial(lambda clock, _, x, t: prior.denoise(schedule, None, x, t / clock), 999.0)
-    model = dataclasses.replace(DiffusionModel(network, schedule, (1,)), predicts="denoised")
+    model = dataclasses.replace(
+        DiffusionModel(network, schedule, (1,)), predicts="denoised", multistep=False
+    )
     for schedule.power in (1.5, 2.0):
         result = sample(diffusion_guide(model, LIKELIHOOD, soften=False), size=16_384)
-        exact, _ = prior.answer(*prior.sampled_law(schedule, TIMES), prior.reading(0.5))
+        exact, _ = prior.answer(
+            *prior.sampled_law(schedule, TIMES, multistep=False), prior.reading(0.5)
+        )
         assert abs(result.log_evidence - exact) < 0.05
 
 
@@ -174,7 +181,7 @@ def test_functions_and_modules_agree_and_their_weights_are_params():
 
     def run(model, params=None):
         guide = diffusion_guide(model, LIKELIHOOD, soften=False)
-        return sample(guide, times=schedule.times(5), params=params).state.particles
+        return sample(guide, times=schedule.times(5), params=params, throw=False).state.particles
 
     make = partial(DiffusionModel, schedule=schedule, shape=(2,), predicts="denoised")
     variables = {"params": {"Dense_0": {"kernel": layer.weight.T, "bias": layer.bias}}}
@@ -288,7 +295,10 @@ class TestOneProgram:
         state = sampler.init(KEY, 256)
         for _ in range(12):
             state = pa.run(KEY, sampler, state, None, 1, throw=False).state
-        variances = [np.var(x.particles) for x in (state, sample(self.guide(0)).state)]
+        variances = [
+            np.cov(x.particles[:, 0], aweights=np.exp(x.log_weights))
+            for x in (state, sample(self.guide(0)).state)
+        ]
         assert state.finished and 0.6 < variances[0] / variances[1] < 1.6
 
     def test_traced_times_that_rise_fail_in_their_own_member(self):

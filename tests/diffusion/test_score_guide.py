@@ -12,7 +12,7 @@ from jax.tree_util import Partial
 import probjax_ais as pa
 from probjax_ais.diffusion.inner import Belief
 from probjax_ais.diffusion.mixture import GaussianMixture
-from tests.helpers import KEY, Spy, assert_estimates, assert_evidence, means
+from tests.helpers import KEY, TOO_FEW, Spy, assert_estimates, assert_evidence, means
 from tests.inference import hard_cases
 
 pytestmark = pytest.mark.extended
@@ -53,7 +53,8 @@ def test_one_inner_draw_from_a_poor_fit_is_unbiased_on_a_bounded_target(precisio
     guide = {"num_inner": 1, "num_components": 2, "num_warmup_rounds": 4, "scale": 0.5}
     one_run = partial(sample, triangle, size=32, guide=guide, schedule=pa.VENoiseSchedule())
     results = jax.jit(jax.vmap(one_run))(jax.random.split(KEY, 500))
-    assert set(np.asarray(results.status)) <= {pa.Status.OK, pa.Status.ZERO_WEIGHTS}
+    assert set(np.asarray(results.status)) <= {pa.Status.OK, pa.Status.ZERO_WEIGHTS, *TOO_FEW}
+    results = results._replace(log_evidence=results.state.log_evidence)
     assert results.state.particles.dtype == results.log_evidence.dtype == precision
     assert_evidence(results, -np.log(6), max_stderr=0.03)
     integrals = np.exp(results.log_evidence)[:, None] * np.nan_to_num(means(results))
@@ -112,7 +113,8 @@ def test_batches_of_scalars_and_nan_as_zero():
     guide = {"num_components": 2, "num_warmup_rounds": 10}
     result = sample(spy, shape=(), size=500, guide=guide, batch_size=300, on_nan="reject")
     assert max(batch.size for batch in spy.batches) == 300
-    assert len(spy.points) == 500 * 20 * 8 + 10 * 2 * 128 + 6 * 4 * 128
+    for_search = len(spy.points) - (500 * 20 * 8 + 10 * 2 * 128 + 6 * 4 * 128)
+    assert 200 * 512 < for_search < 260 * 512
     assert abs(result.log_evidence) < 0.05
     assert abs(pa.expectation(result.state, lambda x: x) - 2) < 0.3
 

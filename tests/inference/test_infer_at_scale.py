@@ -18,6 +18,7 @@ from scipy import special
 import probjax_ais as pa
 from probjax_ais.core import pacing
 from probjax_ais.inference import resuming
+from probjax_ais.references.fitted import completed
 from tests.helpers import KEY, assert_identical, exponential_prior, interrupted, mesh_of
 
 pytestmark = pytest.mark.extended
@@ -91,8 +92,10 @@ class TestOneProgram:
     def test_a_stored_result_opens_whole(self):
         stored = pa.load(STORED / "result")
         fresh = infer()
-        older = dataclasses.replace(fresh, traits=fresh.traits._replace(prior_logdensities=None))
-        assert jax.tree.structure(stored) == jax.tree.structure(older)
+        traits = fresh.traits._replace(prior_logdensities=None, was_widened=None)
+        plan = dataclasses.replace(fresh.plan, bounds=None)
+        older = dataclasses.replace(fresh, traits=traits, plan=plan, search_reach=None)
+        assert jax.tree.structure(completed(stored)) == jax.tree.structure(older)
         assert_right(stored, data_at(0), 0.01)
         assert "log Z" in stored.summary()
 
@@ -110,7 +113,7 @@ class TestOneProgram:
             update(result, 3)
 
 
-def test_dropping_a_constraint_is_a_failure_and_no_wrong_answer():
+def test_dropping_a_constraint_is_weighed_afresh():
     result, data = pa.load(STORED / "result"), data_at(0)
     edge = float(result.particles.max())
     cut = lambda limit, rate: jnp.where(rate <= limit, poisson(data, rate), jnp.nan)
@@ -151,7 +154,9 @@ def test_a_revived_mode_is_a_failure_and_no_wrong_answer():
     assert change(0.5).status == pa.Status.OK
     for weight in (0.03, 0.0, -1.0):  # The revived mode holds 18%, half, and all.
         revived = change(weight)
-        assert revived.status == pa.Status.NEW_MODE and np.isnan(revived.log_evidence)
+        grid = np.linspace(-6, 6, 12_001)
+        exact = np.log(np.sum(np.exp(norm.logpdf(grid) + mirrored(weight, grid))) / 1000)
+        assert abs(revived.log_evidence - exact) < 4 * revived.log_evidence_stderr < 0.2
 
 
 def test_declared_supports_outlast_an_update():

@@ -25,3 +25,11 @@ def test_each_data_set_gets_its_answer_or_its_status_and_a_checkpoint_resumes(tm
     assert np.all((abs(errors) < 4 * results.log_evidence_stderr)[is_sound])
     interrupted(solve, 1, checkpoint=tmp_path)
     assert_identical(solve(checkpoint=tmp_path), results)
+
+
+def test_one_data_set_that_needs_float64_takes_all_there():
+    counts = np.array([3.0, 1e7])
+    loglikelihood = lambda count, x: jax.scipy.stats.poisson.logpmf(count, count * jax.numpy.exp(x))
+    results = pa.map_problems(KEY, norm.logpdf, loglikelihood, jax.random.normal, counts)
+    assert results.particles.dtype == np.float64 and not results.status.any()
+    assert abs(results.log_evidence[1] - norm.logpdf(0.0) + np.log(1e7)) < 0.01

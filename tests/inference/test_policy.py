@@ -28,7 +28,9 @@ def weights(spread, num_batches=2):
 def next_round(stage, origin, spread, num_steps=0, tolerance=0.05, budget=1e8, past=(), **facts):
     order = Order(*np.int32([stage, origin, num_steps, 2]))
     numbers = {"num_live": np.float32(2 * SIZE), "spent": np.float32(2 * SIZE)}
-    flags = dict.fromkeys(["has_failed", "is_doubted", "may_repair", "has_uncovered"], np.False_)
+    flags = dict.fromkeys(
+        ["has_failed", "is_doubted", "may_repair", "has_uncovered", "lacks_modes"], np.False_
+    )
     known = numbers | flags | {"verdict": np.int32(Status.OK)} | facts
     last = Outcome(
         order,
@@ -93,3 +95,9 @@ def test_no_sized_round_exceeds_the_budget():
         order = next_round(stage, origin, rng.uniform(0.1, 4), steps, 1e-3, budget)
         if order.stage in (Stage.TRIAL, Stage.FINAL):
             assert 0 < int(order.num_batches) * SIZE * (1 + order.num_steps) <= budget - 2 * SIZE
+
+
+def test_a_mode_that_the_search_has_found_leads_to_a_reference():
+    news = {"lacks_modes": np.True_, "verdict": np.int32(Status.UNEXPLORED)}
+    assert next_round(Stage.FINAL, Origin.PRIOR, 0.1, **news).stage == Stage.EXPLORE
+    assert next_round(Stage.FINAL, Origin.FITTED, 0.1, **news).stage == Stage.TRIAL

@@ -19,6 +19,7 @@ import probjax_ais as pa
 from probjax_ais.inference.numpyro_distributions import is_ordinary
 from probjax_ais.interop import from_numpyro, numpyro_checks
 from tests.helpers import KEY
+from tests.inference.hard_cases import quantiles
 
 Y = np.array([0.3, -0.4, 1.2], "f4")
 SEEN = np.array([True, False, True])
@@ -519,3 +520,16 @@ def test_prior_draws_follow_its_density(precision):
 def test_prior_refuses_by_name(part, message):
     with pytest.raises((TypeError, ValueError), match=rf"\['x'\].*{message}"):
         pa.prior({"x": part})
+
+
+def test_a_prior_that_needs_float64_gets_it_from_infer():
+    def vague(y):
+        precision = numpyro.sample("precision", dist.Gamma(0.01, 0.01))
+        numpyro.sample("y", dist.Normal(0, precision**-0.5), obs=y)
+
+    model = from_numpyro(vague, quantiles(10))
+    result = pa.infer(KEY, *model)
+    assert abs(result.log_evidence + 18.0748) < 4 * result.log_evidence_stderr
+    assert model.constrain(result.particles)["precision"].dtype == np.float64
+    with pytest.raises(ValueError, match="'precision' needs float64"):
+        model.sample_prior(KEY)

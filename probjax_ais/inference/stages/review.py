@@ -1,9 +1,8 @@
 """The end of a round: noting what its runs have shown, and asking the policy for the next."""
 
 import jax
-import numpy as np
 
-from probjax_ais._jax.arrays import xp
+from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais._jax.control import select, when
 from probjax_ais.core.status import Status
 from probjax_ais.inference import policy
@@ -13,7 +12,6 @@ from probjax_ais.inference.policy import Goal, Order, Outcome, Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population import moments, weights
-from probjax_ais.population.particles import take
 
 # The most places in the pool that independent runs from the prior may take.
 _SHARE_OF_PRIOR_RUNS = 0.25
@@ -47,12 +45,16 @@ def measure_rounding(problem: Problem, is_wanted: jax.Array, state: Estimation) 
     """Find out how far rounding moves the log posterior at the last round's draws."""
 
     def measure(_: jax.Array) -> jax.Array:
-        places = np.arange(problem.num_particles) % len(state.runs.draws[1])
-        return problem.model.rounding_error(take(state.runs.draws[0], places), problem.anchor)
+        error = problem.model.rounding_error(*state.runs.draws)
+        # The weights are rounded too.
+        return xp.maximum(
+            error, xp.finfo(error.dtype).eps / 2 * xp.abs(state.runs.weights.log_mean)
+        )
 
     is_due = is_wanted & problem.has_likelihood & (state.runs.weights.total > 0)
     rounding = when(is_due, measure, state.findings.rounding)
-    return state._replace(findings=state.findings._replace(rounding=rounding))
+    spent = state.spent + problem.num_particles * as_float(is_due)
+    return state._replace(spent=spent, findings=state.findings._replace(rounding=rounding))
 
 
 def has_new_penalty(problem: Problem, state: Estimation) -> jax.Array:

@@ -6,7 +6,6 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import add_at, as_float, xp
@@ -14,6 +13,7 @@ from probjax_ais.core import placement
 from probjax_ais.core.checks import check_count, check_key, is_tracing
 from probjax_ais.core.compilation import compiled, one_snapshot
 from probjax_ais.core.packing import pack, pack_function
+from probjax_ais.core.precision import can_widen, is_wide
 from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.status import Status, first_failure, has_failed, if_estimate, or_else
 from probjax_ais.densities.density import LogDensity, nan_as_zero
@@ -92,10 +92,7 @@ def update(
     )
     own_move = None if move is None else as_population_move(move)
     carry = partial(_update, key, result, paths, own_move, Static((num_copies, on_nan)))
-    if widening.can_widen() and widening.is_wide(result.particles):
-        carried = widening.widened(carry)
-    else:
-        carried = carry()
+    carried = widening.widened(carry) if can_widen() and is_wide(result.particles) else carry()
     if throw:
         raise_failure(carried)
     return carried
@@ -200,7 +197,7 @@ def _carry(
         found = control.when(
             end.status == Status.OK, lambda _: look(result.traits.prior_draws), found
         )
-    rounding = new.rounding_error(population.take(particles, np.arange(_WIDTH) % count), anchor)
+    rounding = new.rounding_error(particles, after[:count])
     stderr = xp.hypot(stderr, rounding)
     failures = {
         Status.PRECISION_LOST: rounding > MAX_ROUNDING,
@@ -213,6 +210,7 @@ def _carry(
         + count
         + others.num_evaluations
         + found.num_evaluations
+        + _WIDTH
     )
     return dataclasses.replace(
         result,

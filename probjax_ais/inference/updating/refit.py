@@ -13,12 +13,12 @@ import numpy as np
 from jax.tree_util import Partial
 
 from probjax_ais.core.packing import Code, pack
+from probjax_ais.core.precision import is_wide
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import Status, or_else
 from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.inference.api import infer
 from probjax_ais.inference.result import Inference
-from probjax_ais.inference.widening import is_wide
 from probjax_ais.population.particles import take
 
 # The logistic law's scale, for each unit of a normal law's interquartile range.
