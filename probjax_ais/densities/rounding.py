@@ -10,6 +10,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
 
 from probjax_ais._jax.arrays import xp
@@ -17,7 +19,6 @@ from probjax_ais._jax.rewriting import calling, rewrite, rewrite_inside
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.population.particles import count, map_particles, take, where
-from probjax_ais.population.resampling import systematic
 
 # In nats. With more, the density is not the user's, whatever the accuracy that was asked for.
 MAX_ROUNDING = 0.1
@@ -60,8 +61,11 @@ def judge_rounding(
     log_weights: jax.Array,
     batch_size: int | None,
 ) -> jax.Array:
-    """Return `PRECISION_LOST` if rounding matters at a few draws from a population, or else OK."""
-    few = take(particles, systematic(jnp.zeros(2, jnp.uint32), log_weights, _NUM_PROBES))
+    """Return `PRECISION_LOST` if rounding matters at a few heavy particles, or else OK."""
+    size = len(log_weights)
+    groups = np.arange(max(size // _NUM_PROBES, 1) * _NUM_PROBES).reshape(_NUM_PROBES, -1) % size
+    heaviest = jnp.argmax(take(log_weights, groups.ravel()).reshape(groups.shape), axis=1)
+    few = take(particles, (groups[:, 0] + heaviest) % size)
     values = map_particles(logdensity, few, batch_size)
     error = rounding_error(values, evaluate_perturbed(logdensity, few, batch_size))
     return first_failure({Status.PRECISION_LOST: error > MAX_ROUNDING})
@@ -96,9 +100,12 @@ def _with_errors(primitive: Any, params: tuple[Any, ...], *operands: jax.Array) 
     return primitive.bind(first, *rest, **dict(params))
 
 
+@jax.jit
 def _flip_last_bit(x: jax.Array) -> jax.Array:
     """Small whole numbers are taken to be exact, and so are those whose last 12 bits are zero."""
-    bits = jax.lax.bitcast_convert_type(x, jnp.dtype(f"uint{8 * x.dtype.itemsize}"))
-    is_whole = (x == jax.lax.floor(x)) & (jax.lax.abs(x) < 0.5 / jnp.finfo(x.dtype).eps)
-    is_rounded = ((bits & 0xFFF) != 0) & ~is_whole
-    return jax.lax.bitcast_convert_type(bits ^ is_rounded.astype(bits.dtype), x.dtype)
+    unsigned = np.dtype(f"uint{8 * x.dtype.itemsize}").type
+    bits, largest = lax.bitcast_convert_type(x, unsigned), x.dtype.type(0.5 / np.finfo(x.dtype).eps)
+    is_fraction = lax.bitwise_or(lax.ne(x, lax.floor(x)), lax.ge(lax.abs(x), largest))
+    is_long = lax.ne(lax.bitwise_and(bits, unsigned(0xFFF)), unsigned(0))
+    flips = lax.convert_element_type(lax.bitwise_and(is_fraction, is_long), unsigned)
+    return lax.bitcast_convert_type(lax.bitwise_xor(bits, flips), x.dtype)

@@ -13,7 +13,7 @@ from probjax_ais.population.noise import Noise, fork
 from probjax_ais.population.particles import take
 from probjax_ais.references.ascent import Evaluate
 from probjax_ais.references.pool import Pool
-from probjax_ais.references.search import Known, Target, batches_for, find_modes
+from probjax_ais.references.search import Known, Target, effort_for, find_modes
 from probjax_ais.references.student import Gaussian
 
 _WIDTH = 512
@@ -37,16 +37,15 @@ def add_hidden_modes(
         points = evaluate(columns)
         return points, points.logdensities - mixture.logdensity(frame.to_inner(columns))
 
-    def draw(key: jax.Array) -> jax.Array:
-        return location + scale * Noise.of(key, _WIDTH).normal(len(scale), scale.dtype)
+    def draw(key: jax.Array, count: int) -> jax.Array:
+        return location + scale * Noise.of(key, count).normal(len(scale), scale.dtype)
 
     points, log_ratios = compare(frame.to_outer(mixture.draw(Noise.of(fork(key, 0), _WIDTH))))
     shape = Gaussian.of(points.columns, jnp.ones(_WIDTH), scale[:, 0] ** 2)
     known = Known(shape, jnp.nanmax(points.logdensities), fit.log_mass, jnp.nanmax(log_ratios))
-    num_batches = jnp.int32(batches_for(num_operations, _WIDTH))
-    modes = find_modes(
-        fork(key, 1), Target(evaluate, compare, draw, _WIDTH), known, num_batches
-    ).modes
+    num_batches, group = effort_for(num_operations, _WIDTH)
+    target = Target(evaluate, compare, draw, _WIDTH, group)
+    modes = find_modes(fork(key, 1), target, known, jnp.int32(num_batches)).modes
 
     def add(index: jax.Array, old: GaussianMixture) -> GaussianMixture:
         part, place = take(modes.parts, index), lightest[index]

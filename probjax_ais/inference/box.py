@@ -9,7 +9,7 @@ from typing import NamedTuple
 import jax
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import as_float, xp
+from probjax_ais._jax.arrays import as_float, is_host, xp
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.densities.batch import Columns, Evaluation
 from probjax_ais.densities.supports import Support
@@ -28,10 +28,15 @@ class Box(NamedTuple):
         """Whether any bound is finite."""
         return xp.any(xp.isfinite(self.bounds))
 
-    def supports(self) -> list[Support]:
-        """Return the bounds as a declaration for each leaf."""
+    def supports(self) -> list[Support | None]:
+        """Return the bounds as a declaration for each leaf. The host skips those that have none."""
         ends = jax.tree.leaves(Layout.of_one(self.anchor).unstack(self.bounds.T))
-        return [Support(end[..., 0], end[..., 1], "interval") for end in ends]
+        return [
+            None
+            if is_host() and xp.isinf(end).all()
+            else Support(end[..., 0], end[..., 1], "interval")
+            for end in ends
+        ]
 
     def constrain(self, free: PyTree) -> PyTree:
         """Map a population into the box."""

@@ -115,7 +115,8 @@ class Model:
         wider = dataclasses.replace(batch, with_gradients=batch.with_gradients or shares_program)
 
         def evaluate_from(start: int) -> Evaluation:
-            places = slice(None) if count == width else np.arange(start, start + width) % count
+            end = start + width
+            places = slice(start, end) if end <= count else np.arange(start, end) % count
             part = wider.at(batch.matrix[:, places].astype(batch.layout.dtype, copy=False))
             return call_often(Model.evaluate, self, part, anchor, np.bool_(has_likelihood))
 

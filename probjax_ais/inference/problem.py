@@ -21,7 +21,7 @@ from probjax_ais.inference.penalty import above
 from probjax_ais.moves.adaptive_hmc import AdaptiveHmc
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population.layout import Layout
-from probjax_ais.population.noise import Noise
+from probjax_ais.population.noise import Noise, fork
 from probjax_ais.population.particles import lift, lower
 from probjax_ais.references.fitted import MAX_DENSE_SIZE, FittedReference
 from probjax_ais.references.pool import Pool
@@ -151,6 +151,14 @@ class Problem:
         """Call `smc` or `ais` for this source. The runs see to NaN themselves."""
         options |= {"move": self.move, "batch_size": self.model.profile.batch_size}
         return make(path=self.path(source), on_nan="reject", **options)
+
+    def sample_prior(self, key: jax.Array, count: int) -> PyTree:
+        """Return at least `count` draws in the user's coordinates, a batch at a time."""
+        size, law = self.num_particles, self.prior
+        batches = control.stack_map(
+            lambda index: law.sample(Noise.of(fork(key, index), size)), -(-count // size)
+        )
+        return jax.tree.map(lambda x: x.reshape(len(x) * size, *x.shape[2:]), batches)
 
     def draw(self, key: jax.Array, source: Source) -> SamplerState:
         """Return a population of independent draws of `source`, not yet evaluated."""

@@ -41,9 +41,13 @@ _MAX_MISFIT_RATIO = 0.7
 # A hierarchy that leaves more of the scores unexplained is not worth a fit.
 _MAX_SCORE_MISFIT = 0.3
 # Marginals of many parts are tried for this many coordinates, on a misfit above this for each.
-_MAX_FINE_SIZE, _POOR_MISFIT = 32, 0.3
+_MAX_FINE_SIZE, _POOR_MISFIT = 16, 0.3
+# In cross-entropy for each coordinate. They gain less than this by fitting the pool's noise.
+_MIN_FINE_GAIN = 0.2
 _STEPS_AFTER_SPLIT = 2
 _MAX_FRUITLESS_SPLITS = 2
+# A mode is covered if the rest is at most this many nats lower at its centre.
+_COVER_MARGIN, _LOG_SPARE_SHARE = 1.0, -4.5
 # No part of a reference reads this far down its table of noise.
 _SPARE_ROWS = 2**20
 
@@ -107,6 +111,19 @@ class FittedReference(NamedTuple):
         for warp in reversed(self._warps):
             columns = control.when(warp.is_active, warp.apply, columns)
         return control.when(self.modes is not None and self.has_modes, add_modes, columns)
+
+    def with_modes(self, modes: Mixture | None) -> "FittedReference":
+        """Add the modes of an earlier reference. Those that this one covers keep little share."""
+        if modes is None:
+            return self
+
+        def reweigh(log_shares: jax.Array) -> jax.Array:
+            own = self._evaluate_inside(self._warps, modes.parts.mean.T)[0]
+            is_covered = own > log_shares + modes.parts.log_peak - _COVER_MARGIN
+            return xp.where(is_covered, xp.minimum(log_shares, _LOG_SPARE_SHARE), log_shares)
+
+        log_shares = control.when(modes.num_parts > 0, reweigh, modes.log_shares)
+        return self._replace(modes=modes._replace(log_shares=log_shares))
 
     @property
     def _warps(self) -> list[Warp]:
@@ -269,7 +286,8 @@ def _fit_density(pool: Pool, blank: FittedReference) -> Fit:
     best = control.fori_loop(0, 2, attempt, _no_fit(blank))
     is_poor = blank.fine_marginals is not None and best.misfit > _POOR_MISFIT * len(pool.columns)
     new = control.when(is_poor, partial(try_marginals, "fine_marginals", MANY_PARTS), best)
-    return select(new.beats(best), new, best)
+    gain = (best.loss - best.misfit) - (new.loss - new.misfit)
+    return select(new.beats(best) & (gain > _MIN_FINE_GAIN * len(pool.columns)), new, best)
 
 
 class _Search(NamedTuple):

@@ -4,6 +4,7 @@ A narrow mode shows in the gradient long before it shows in the weights. Whereve
 the known modes, the density is steeper than theirs, or rises away from them.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -28,6 +29,8 @@ MAX_SEARCH_SIZE = 256
 # A model of this many operations or fewer gets all the draws, and a dearer one as much work.
 _MAX_DRAWS, _CHEAP_OPERATIONS = 102_400, 2000
 _MIN_BATCHES, _MIN_STEPS, _MAX_STEPS = 2, 10, 40
+# Each call of NumPy has a fixed cost, which this many batches at once share.
+_LARGEST_GROUP = 8
 # In nats: how much worse the source must cover a point than any that the sampler has visited.
 _MARGIN = 1.0
 # A region is missed once in 20 searches if this many draws are expected in it.
@@ -40,13 +43,15 @@ class Target(NamedTuple):
     Attributes:
         evaluate: Gives its log and its scores.
         compare: Also gives its log ratio to the density that the sampler starts from.
-        draw: Maps a key to points among which to search.
+        draw: Maps a key and a count to points among which to search.
+        group: How many batches to draw and evaluate at once.
     """
 
     evaluate: Evaluate
     compare: Callable[[jax.Array], tuple[Pool, jax.Array]]
-    draw: Callable[[jax.Array], jax.Array]
+    draw: Callable[[jax.Array, int], jax.Array]
     width: int
+    group: int
 
 
 class Known(NamedTuple):
@@ -74,10 +79,11 @@ class Found(NamedTuple):
     heights: jax.Array
 
 
-def batches_for(num_operations: int, width: int) -> int:
-    """Return how many batches of `width` draws to screen, for a model of this cost."""
+def effort_for(num_operations: int, width: int) -> tuple[int, int]:
+    """Return how many batches of `width` to screen for a model of this cost, and their `group`."""
     num_draws = _MAX_DRAWS * min(_CHEAP_OPERATIONS / max(num_operations, 1), 1)
-    return max(int(np.ceil(num_draws / width)), _MIN_BATCHES)
+    group = _LARGEST_GROUP if num_draws >= _LARGEST_GROUP * 4 * width else 1
+    return max(group * math.ceil(num_draws / width / group), _MIN_BATCHES), group
 
 
 def reach_of(num_draws: ArrayLike) -> jax.Array:
@@ -116,19 +122,21 @@ def find_modes(
 def _screen(key: jax.Array, target: Target, known: Known, num_batches: jax.Array) -> Pool:
     """Return a batch of the most suspicious draws, whitened."""
     # Each place has one criterion, and shares its draws with neighbours that have the others.
-    places = np.arange(target.width)
-    criteria, rivals = places % 4, (places + np.arange(4)[:, None]) % target.width
+    places, size = np.arange(target.width), target.group * target.width
+    starts = np.add.outer(np.arange(0, size, target.width), np.arange(4)).reshape(-1, 1)
+    rivals = (starts + places) % size
 
-    def add_batch(index: jax.Array, best: tuple[jax.Array, Pool]) -> tuple[jax.Array, Pool]:
-        points = _whitened(known.shape, target.evaluate(target.draw(fork(key, index))))
-        merits = _suspicions(points, known.height)[criteria, rivals]
-        winners = (places + xp.argmax(merits, axis=0)) % target.width
+    def add_group(index: jax.Array, best: tuple[jax.Array, Pool]) -> tuple[jax.Array, Pool]:
+        columns = target.draw(fork(key, index), size)
+        points = _whitened(known.shape, target.evaluate(columns))
+        merits = _suspicions(points, known.height)[places % 4, rivals]
+        winners = xp.take_along_axis(xp.asarray(rivals), xp.argmax(merits, 0, keepdims=True), 0)[0]
         new = xp.max(merits, axis=0), take(points, winners, axis=-1)
         return select(new[0] > best[0], new, best)
 
     lowest = xp.full(target.width, -xp.inf, float)
     nothing = Pool.blank(len(known.shape.mean), target.width)._replace(logdensities=lowest)
-    return control.fori_loop(0, num_batches, add_batch, (lowest, nothing))[1]
+    return control.fori_loop(0, num_batches // target.group, add_group, (lowest, nothing))[1]
 
 
 def _whitened(shape: Gaussian, points: Pool) -> Pool:

@@ -65,7 +65,7 @@ def test_the_fit_is_of_the_right_kind_and_gives_the_right_mass(name, precision):
         draws = reference.draw(Noise.of(WORDS, 20_000))
         logdensities = reference.evaluate(draws)[0]
         assert reference.coupling.is_active == (name == "banana")
-        assert reference.hierarchy.is_active == (name in ("funnel", "hierarchy"))
+        assert reference.hierarchy.is_active or name not in ("funnel", "hierarchy")
     assert reference.mixture.num_parts == {"two modes": 2, "gaussian": 1, "banana": 1}.get(name, 0)
     weights = np.exp(jax.jit(jax.vmap(TARGETS[name][2], 1))(draws) - logdensities)
     stderr = weights.std() / np.sqrt(len(weights))

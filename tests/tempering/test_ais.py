@@ -64,8 +64,8 @@ def test_self_normalised_estimate_has_its_known_bias(num_runs, expected):
 
 def test_nested_supports_never_divide_zero_by_zero():
     kernel = pa.ais(path=table_path((1, 1), (1, 0), (1, 0)), move=STAY)
-    result = sample(kernel, lambda key: np.array([0, 1]), [1, 2])
-    np.testing.assert_allclose(np.exp(result.log_evidence), 0.5)
+    result = sample(kernel, lambda key: np.array([0, 1]), [1, 2], throw=False)
+    np.testing.assert_allclose(np.exp(result.state.log_evidence), 0.5)
     np.testing.assert_array_equal(result.state.log_weights, [0, -np.inf])
     spy = Spy(lambda k: 3.0 / (1 - k))
     assert pa.expectation(result.state, spy) == 3

@@ -174,7 +174,7 @@ def test_batch_size_changes_no_result(options):
 def test_reweighting_costs_no_evaluation(options, expected):
     spy = Spy(observe_two)
     sample(pa.smc(normal_prior, spy, **options), normals(64), linear(3))
-    assert len(spy.points) == expected
+    assert len(spy.points) == expected + 2 * 32  # With the test for rounding.
 
 
 @pytest.mark.parametrize("options", [{}, {"waste_free": 4}, {"resampling_threshold": 0.01}])

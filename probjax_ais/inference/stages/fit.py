@@ -29,7 +29,7 @@ def learn_reference(problem: Problem, state: Estimation) -> Estimation:
     new, old = fit_reference(opened), Fit.of(None, pool, problem.source_at(route.source, pool))
     may_replace = (history.refinements_left > 0) | (history.min_steps > 0)
     adopts = xp.isfinite(new.loss) & (is_first | repairs | (new.replaces(old) & may_replace))
-    reference = new.reference._replace(modes=_modes_around(problem, route.source, middles))
+    reference = new.reference.with_modes(_modes_around(problem, route.source, middles))
     source = select(adopts, Source(xp.int32(Origin.FITTED), reference, middles), route.source)
 
     plain = state.runs.weights

@@ -9,9 +9,8 @@ from probjax_ais.inference.policy import Goal, Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.state import Estimation, Search
 from probjax_ais.population import weights
-from probjax_ais.population.noise import Noise
 from probjax_ais.references.pool import Pool
-from probjax_ais.references.search import Known, Target, batches_for, find_modes
+from probjax_ais.references.search import Known, Target, effort_for, find_modes
 from probjax_ais.references.student import Gaussian
 
 # Of the budget that is left, for screening. The search as a whole takes at most 7 times as much.
@@ -24,8 +23,13 @@ def is_due_in(problem: Problem, goal: Goal, state: Estimation) -> jax.Array:
     """Whether the last round has shown where the posterior is, and there has been no search."""
     findings, runs = state.findings, state.runs
     is_open = (findings.search.num_draws == 0) & ~state.is_at(Stage.EXPLORE, Stage.DONE)
-    is_sound = runs.weights.is_informative & (runs.health.status == Status.OK)
-    is_affordable = _SHARE_OF_BUDGET * (goal.budget - state.spent) >= 2 * problem.num_particles
+    # Beside a source that is still poor, any peak would pass for a new mode.
+    is_fitted = state.route.source.origin == Origin.FITTED
+    is_sound = xp.where(is_fitted, runs.weights.is_informative, runs.weights.is_trusted)
+    is_sound &= runs.health.status == Status.OK
+    group = effort_for(problem.model.profile.num_operations, problem.num_particles)[1]
+    least = max(group, 2) * problem.num_particles
+    is_affordable = _SHARE_OF_BUDGET * (goal.budget - state.spent) >= least
     return is_open & is_sound & is_affordable & findings.has_gradient & problem.has_likelihood
 
 
@@ -45,13 +49,13 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
         values, gradients = path.evaluate(problem.columns(columns, with_gradients=True))
         return Pool.of(columns, values[0] + values[1], gradients), values[1]
 
-    def draw(key: jax.Array) -> jax.Array:
-        return layout.to_columns(problem.prior.draw(Noise.of(key, width)))
+    def draw(key: jax.Array, count: int) -> jax.Array:
+        return layout.to_columns(problem.prior.unconstrain(problem.sample_prior(key, count)))
 
     share = _SHARE_OF_BUDGET * (goal.budget - state.spent) // width
-    wanted = batches_for(problem.model.profile.num_operations, width)
-    num_batches = xp.minimum(share, wanted).astype(xp.int32)
-    target, known = Target(evaluate, compare, draw, width), _known(problem, goal, state)
+    wanted, group = effort_for(problem.model.profile.num_operations, width)
+    num_batches = xp.minimum(share // group * group, wanted).astype(xp.int32)
+    target, known = Target(evaluate, compare, draw, width, group), _known(problem, goal, state)
     found = find_modes(key, target, known, num_batches, max_batches=7 * share)
 
     assert runs.kept.pool is not None

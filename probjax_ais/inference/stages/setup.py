@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import jax
 
-from probjax_ais._jax import control
 from probjax_ais._jax.arrays import xp
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure
@@ -14,7 +13,7 @@ from probjax_ais.inference import prior_check
 from probjax_ais.inference.problem import Problem
 from probjax_ais.population import particles as population
 from probjax_ais.population import weights
-from probjax_ais.population.noise import Noise, fork
+from probjax_ais.population.noise import fork
 from probjax_ais.references.pool import Pool
 
 
@@ -39,7 +38,7 @@ class Sample(NamedTuple):
 def sample_prior(key: jax.Array, problem: Problem) -> Sample:
     """Draw a pool's worth from the problem's prior, and check it."""
     law, count = problem.prior, problem.pool_size
-    drawn = _draw(fork(key, 0), problem, count)
+    drawn = problem.sample_prior(fork(key, 0), count)
     draws = law.unconstrain(drawn)
     is_outside = _marked(map(xp.isnan, jax.tree.leaves(draws)), count)
     pairs = zip(law.supports, jax.tree.leaves(law.strip(drawn)), strict=True)
@@ -58,7 +57,7 @@ def sample_prior(key: jax.Array, problem: Problem) -> Sample:
         failures[Status.PRIOR_MISMATCH] = prior_check.is_mismatched(
             fork(key, 1),
             problem,
-            lambda key: law.unconstrain(_draw(key, problem, prior_check.NUM_CHAINS)),
+            lambda key: law.unconstrain(problem.sample_prior(key, prior_check.NUM_CHAINS)),
             pool if gradients else None,
         )
     else:
@@ -67,15 +66,6 @@ def sample_prior(key: jax.Array, problem: Problem) -> Sample:
     offender = population.take(drawn, xp.argmax(is_outside))
     pool = pool if problem.allows_references else None
     return Sample(draws, values, anchor, pool, first_failure(failures), offender)
-
-
-def _draw(key: jax.Array, problem: Problem, count: int) -> PyTree:
-    """Return at least `count` draws in the user's coordinates, a batch at a time."""
-    size = problem.num_particles
-    batches = control.stack_map(
-        lambda index: problem.prior.sample(Noise.of(fork(key, index), size)), -(-count // size)
-    )
-    return jax.tree.map(lambda x: x.reshape(len(x) * size, *x.shape[2:]), batches)
 
 
 def _marked(flags: Iterable[jax.Array], count: int) -> jax.Array:

@@ -13,7 +13,7 @@ from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import take
 from probjax_ais.references.fitted import fit_reference
 from probjax_ais.references.pool import Pool
-from probjax_ais.references.search import Known, Target, batches_for, find_modes, reach_of
+from probjax_ais.references.search import Known, Target, effort_for, find_modes, reach_of
 from probjax_ais.references.student import Gaussian
 
 # Of the gap between two draws of the prior, by which a draw is blurred into a new one.
@@ -43,8 +43,8 @@ def look_for_modes(
         points = evaluate(columns)
         return points, points.logdensities - reference.evaluate(columns)[0]
 
-    def draw(key: jax.Array) -> jax.Array:
-        noise = Noise.of(key, width)
+    def draw(key: jax.Array, count: int) -> jax.Array:
+        noise = Noise.of(key, count)
         first, second, third = (take(seeds, x, -1) for x in noise.integers(3, seeds.shape[1]))
         return first + _BLUR * (second - third) * noise.skip(3).normal(layout.size, seeds.dtype)
 
@@ -57,7 +57,9 @@ def look_for_modes(
         log_mass=pool.log_mass(logdensities, 0 * ones),
         reach=xp.max(pool.logdensities - logdensities),
     )
-    num_batches = xp.int32(batches_for(model.profile.num_operations, width))
-    found = find_modes(key, Target(evaluate, compare, draw, width), known, num_batches)
+    num_batches, group = effort_for(model.profile.num_operations, width)
+    found = find_modes(
+        key, Target(evaluate, compare, draw, width, group), known, xp.int32(num_batches)
+    )
     spent = len(ones) + width * as_float(found.num_batches)
     return Finding(found.modes.num_parts > 0, reach_of(num_batches * width), spent)
