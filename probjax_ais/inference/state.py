@@ -18,6 +18,9 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.route import Route, Runs
 from probjax_ais.references.pool import Pool
 
+# Cliffs stop single runs and climbs. So many pilots that agree, with a search, stand for them.
+_ENOUGH_PILOTS = 3
+
 
 class Search(NamedTuple):
     """What the search for missed modes has found.
@@ -158,7 +161,12 @@ class Estimation(NamedTuple):
         """Return a status for what other rounds say against the last one's estimate."""
         highest = self.log_evidence(goal) + 4 * self.runs.weights.stderr
         search = self.findings.search
-        is_unexplored = self.findings.prior_runs.cast_doubt(self.runs, search.has_arrived)
+        have_pilots_arrived = (search.num_draws > 0) & (
+            self.history.num_explorations >= _ENOUGH_PILOTS
+        )
+        is_unexplored = self.findings.prior_runs.cast_doubt(
+            self.runs, search.has_arrived | have_pilots_arrived
+        )
         return first_failure(
             {
                 Status.ROUTES_DISAGREE: highest < self.findings.log_floor,

@@ -30,6 +30,7 @@ from probjax_ais.references.mixture import Mixture
 from probjax_ais.references.modes import no_modes
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.search import MAX_SEARCH_SIZE
+from probjax_ais.references.student import EXACT_MISFIT
 from probjax_ais.references.warp import Warp
 
 # Beyond this many coordinates, no (d, d) matrix is formed.
@@ -272,16 +273,18 @@ def _fit_density(pool: Pool, blank: FittedReference) -> Fit:
         fields: dict[str, Any] = {"coupling": coupling, field: marginals}
         return Fit.of(blank._replace(**fields), pool, values)
 
-    def try_mixtures(_: Fit) -> Fit:
-        return _no_fit(blank) if blank.mixture is None else _fit_mixtures(pool, _no_fit(blank))
+    def try_mixtures(best: Fit) -> Fit:
+        if blank.mixture is None:
+            return _no_fit(blank)
+        return _fit_mixtures(pool, _no_fit(blank), may_grow=best.misfit > _GOOD_MISFIT)
 
     def attempt(index: jax.Array, best: Fit) -> Fit:
         is_wanted, is_mixture = best.misfit > _GOOD_MISFIT, index == has_hierarchy
-        new = control.when(is_wanted & is_mixture, try_mixtures, best)
+        new = control.when(is_mixture, try_mixtures, best)
         new = control.when(
             is_wanted & ~is_mixture, partial(try_marginals, "marginals", FEW_PARTS), new
         )
-        return select(new.beats(best), new, best)
+        return select(new.beats(best) | (new.misfit < EXACT_MISFIT), new, best)
 
     best = control.fori_loop(0, 2, attempt, _no_fit(blank))
     is_poor = blank.fine_marginals is not None and best.misfit > _POOR_MISFIT * len(pool.columns)
@@ -298,7 +301,7 @@ class _Search(NamedTuple):
     logdensities: jax.Array  # Of the last attempt.
 
 
-def _fit_mixtures(pool: Pool, nothing: Fit) -> Fit:
+def _fit_mixtures(pool: Pool, nothing: Fit, may_grow: jax.Array) -> Fit:
     """Attempt 0 is one t law, 1 adds a coupling, and each later one adds a part."""
     blank = nothing.reference
     room = len(blank.mixture.log_shares)
@@ -308,7 +311,9 @@ def _fit_mixtures(pool: Pool, nothing: Fit) -> Fit:
     def is_open(search: _Search) -> jax.Array:
         hopeful = search.attempt - xp.maximum(search.last_gain, 1) <= _MAX_FRUITLESS_SPLITS
         misfit = search.best.misfit
-        return (search.attempt <= room) & (misfit > xp.where(hopeful, _GOOD_MISFIT, poor_misfit))
+        return (search.attempt <= room * may_grow) & (
+            misfit > xp.where(hopeful, _GOOD_MISFIT, poor_misfit)
+        )
 
     def attempt(search: _Search) -> _Search:
         index, last_gain, best, memberships, logdensities = search

@@ -20,7 +20,8 @@ from probjax_ais.references.warp import Driven, Placing, Warp
 
 # Beyond this many coordinates, each keeps its own axis.
 MAX_BASIS_SIZE = 256
-_MAX_LOG_POWER = 30.0
+# Scales stay this many times above rounding, or draws would not follow the density.
+_ROUNDING_MARGIN = 1e3
 _MIN_POINTS, _POINTS_PER_COORDINATE = 1024, 8
 # A weaker correlation with a driver may be the pool's noise.
 _MIN_CORRELATION = 0.15
@@ -95,7 +96,7 @@ class Hierarchy(Driven):
         (a, b), (c, e, f), w = self.precisions, self.pulls, root**2
         variances = materialise(1 / (a + w * b))
         means, share = (c + root * e + w * f) * variances, w * b * variances
-        rates = xp.where(xp.abs(logs) < _MAX_LOG_POWER, self.rates, 0)
+        rates = xp.where(xp.abs(logs) < _max_log_power(), self.rates, 0)
         drift = (root * e / 2 + w * f) * variances - means * share
         return Placing(means, xp.log(variances) / 2), Placing(rates * drift, -rates * share / 2)
 
@@ -138,13 +139,16 @@ def fit_basis(
     factor = xp.linalg.cholesky(a + b + own)
     inverse = solve_lower(factor, xp.eye(size, dtype=factor.dtype))
     vectors = xp.linalg.eigh(product(product(inverse, b - own), inverse.T))[1]
+    # Rounding must not let the wide coordinates leak into the driver.
+    is_first = xp.arange(size) == 0
+    vectors = xp.where(is_driver[:, None] | is_first, is_driver[:, None] & is_first, vectors)
     gaussian = Gaussian(
         means[:, 0],
         spreads * product(inverse.T, vectors),
         product(vectors.T, factor.T) / spreads.T,
         xp.sum(xp.log(spreads)) - xp.sum(xp.log(xp.diag(factor))),
     )
-    rates = xp.where(xp.arange(size)[:, None] > 0, rate * vectors[chosen, 0], 0)
+    rates = xp.where(xp.arange(size)[:, None] > 0, rate, 0)
     return Basis(gaussian, xp.array(True)), (xp.zeros_like(drivers), rates)
 
 
@@ -214,7 +218,11 @@ def _regress(
 
 
 def _root_of_power(logs: jax.Array) -> jax.Array:
-    return xp.exp(xp.clip(logs, -_MAX_LOG_POWER, _MAX_LOG_POWER) / 2)
+    return xp.exp(xp.clip(logs, -_max_log_power(), _max_log_power()) / 2)
+
+
+def _max_log_power() -> float:
+    return -2 * math.log(_ROUNDING_MARGIN * xp.finfo(xp.result_type(float)).eps)
 
 
 def _thinned(pool: Pool) -> Pool:

@@ -31,6 +31,8 @@ _MAX_POINTS = 1536
 _LEAST_LOG_SHARE = -50.0
 # What a mixture must gain over one Gaussian, in nats, to be more than the pool's noise.
 _MIN_GAIN = 0.03
+# With longer tails than this, one Gaussian would give weights of infinite variance.
+_MAX_KURTOSIS = 3.7
 
 
 class Marginals(NamedTuple):
@@ -136,8 +138,14 @@ def _fit_gaussians(
     num_free = num_parts - 1
     levels = as_float(np.append((np.arange(num_free) + 0.5) / num_free, 0.5))
     is_wide = parts(np.arange(num_parts) == num_free) > 0
+    # A few parts at quantiles would all start in the heaviest well.
+    starts = (
+        parts((-1, 0, 1, 0))
+        if num_parts == FEW_PARTS
+        else xp.quantile(points, levels, axis=1, keepdims=True)
+    )
     first = Gaussians(
-        xp.where(is_wide, 0, xp.quantile(points, levels, axis=1, keepdims=True)),
+        xp.where(is_wide, 0, starts),
         parts([1.5 / num_free] * num_free + [_WIDE_SCALE]),
         parts([(1 - _WIDE_SHARE) / num_free] * num_free + [_WIDE_SHARE]),
     )
@@ -163,6 +171,8 @@ def _fit_gaussians(
     mean = variance * xp.mean(scores * spread, axis=1, keepdims=True)
     single_height = -(xp.log(2 * math.pi * variance) + (1 + mean**2) / variance) / 2
     single = Gaussians(mean, xp.sqrt(variance), parts(np.arange(num_parts) == 0))
+    kurtosis = xp.mean((points * points) ** 2, axis=1, keepdims=True)
+    needs_tails = needs_tails | (kurtosis > _MAX_KURTOSIS)
     is_single = (single_height > height - _MIN_GAIN) & ~needs_tails
     means, scales, shares = control.select(is_single, single, mixed)
     return Gaussians(centre + spread * means, spread * scales, shares)

@@ -19,7 +19,7 @@ from probjax_ais.references.pool import Pool
 # A fixed grid, so that normalising constants come from float64. The last is nearly Gaussian.
 _DEGREES = 2, 4, 8, 16, 32, 64, 256, 1024, 16384
 # Only a Gaussian that fits this well may go without heavier tails than the pool shows.
-_EXACT_MISFIT = 1e-3
+EXACT_MISFIT = 1e-3
 _RIDGE = 1e-5
 
 
@@ -164,7 +164,7 @@ def _fit_tails(
     logdensities = materialise(peaks[..., None] - (size + degrees[:, None]) / 2 * xp.log1p(spreads))
 
     losses = pool.loss(logdensities, weights)
-    is_exact = is_gaussian & (pool.misfit(logdensities, weights) < _EXACT_MISFIT)
+    is_exact = is_gaussian & (pool.misfit(logdensities, weights) < EXACT_MISFIT)
     best = xp.argmin(xp.where(((is_safe > 0) | is_exact) & ~xp.isnan(losses), losses, xp.inf))
     frame, row = xp.divmod(best, len(degrees))
     scale = xp.exp(log_variances[frame, row] / 2)

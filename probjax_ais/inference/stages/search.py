@@ -86,7 +86,7 @@ def _known(problem: Problem, goal: Goal, state: Estimation) -> Known:
     guess = ends.pool.log_mass(shape.logdensities(ends.pool.columns), ends.log_weights)
     return Known(
         shape=shape,
-        height=xp.nanmax(ends.pool.logdensities),
+        height=xp.max(xp.where(weights.is_live(ends.log_weights), ends.pool.logdensities, -xp.inf)),
         log_mass=xp.where(state.history.num_explorations > 0, log_mass, xp.fmin(log_mass, guess)),
         reach=xp.maximum(xp.max(ends.log_ratios), runs.weights.peak),
     )
