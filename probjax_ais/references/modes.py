@@ -25,6 +25,7 @@ type Survey = Callable[[jax.Array], tuple[Pool, jax.Array]]
 _NUM_ROUNDS, _MAX_FRUITLESS = 5, 3
 # A mode with less of the known mass than this is left out.
 _LEAST_MASS = 0.002
+_ORDINARY_LOG_WEIGHT = 4.0
 _LEAST_SHARE, _LARGEST_SHARE = 0.05, 0.8
 # The logs of the least and the largest width of a mode, beside that of the known ones.
 _LOG_WIDTHS = -14.0, 1.0
@@ -54,17 +55,17 @@ def no_modes(size: int) -> Mixture:
 def cover(
     key: jax.Array,
     survey: Survey,
-    peaks: jax.Array,
+    peaks: Pool,
     promises: jax.Array,
     known: Gaussian,
     log_mass: jax.Array,
     max_batches: ArrayLike,
 ) -> Cover:
-    """Weigh `peaks` (d, n) in the order of `promises`, which are rough logs of their masses.
+    """Weigh `peaks` in the order of `promises`, which are rough logs of their masses.
 
     The `known` part of the target has `log_mass`.
     """
-    size, width = peaks.shape
+    size, width = peaks.columns.shape
     modes = no_modes(size)
 
     def is_open(state: _Attempts) -> jax.Array:
@@ -74,16 +75,22 @@ def cover(
 
     def attempt(state: _Attempts) -> _Attempts:
         (modes, _, num_batches), chosen = state.cover, xp.argmax(state.promises)
-        start = known._replace(mean=take(peaks, chosen, axis=-1))
-        local, log_mass = _weigh_mode(fork(key, num_batches), survey, start, width)
+        start = known._replace(mean=take(peaks.columns, chosen, axis=-1))
+
+        def survey_rest(columns: jax.Array) -> tuple[Pool, jax.Array]:
+            points, is_missed = survey(columns)
+            return points, is_missed & ~_covers(modes, state.log_mass, columns, points.logdensities)
+
+        local, log_mass = _weigh_mode(fork(key, num_batches), survey_rest, start, width)
         matters = log_mass > state.log_mass + math.log(_LEAST_MASS)
         has_room = modes.num_parts < len(modes.log_shares)
         total = xp.where(matters, xp.logaddexp(state.log_mass, log_mass), state.log_mass)
         share = xp.clip(xp.exp(log_mass - total), _LEAST_SHARE, _LARGEST_SHARE)
-        modes = select(matters & has_room, _with_part(modes, local, share), modes)
-        is_same = sum_rows(local.whiten(peaks) ** 2) < size + 9
+        more = select(matters & has_room, _with_part(modes, local, share), modes)
+        is_same = sum_rows(local.whiten(peaks.columns) ** 2) < size + 9
+        is_same |= _covers(more, total, peaks.columns, peaks.logdensities)
         return _Attempts(
-            Cover(modes, matters & ~has_room, num_batches + _NUM_ROUNDS),
+            Cover(more, matters & ~has_room, num_batches + _NUM_ROUNDS),
             xp.where(is_same | (xp.arange(width) == chosen), -xp.inf, state.promises),
             total,
             state.num_fruitless + ~matters,
@@ -92,6 +99,13 @@ def cover(
     zero = xp.int32(0)
     first = _Attempts(Cover(modes, xp.array(False), zero), promises, as_float(log_mass), zero)
     return control.while_loop(is_open, attempt, first).cover
+
+
+def _covers(
+    modes: Mixture, log_mass: jax.Array, columns: jax.Array, logdensities: jax.Array
+) -> jax.Array:
+    """Mark the points where draws of the modes would get ordinary weights."""
+    return logdensities - modes.evaluate(columns)[0] < log_mass + _ORDINARY_LOG_WEIGHT
 
 
 class _Guess(NamedTuple):

@@ -114,7 +114,7 @@ def find_modes(
     promises = peaks.logdensities + size / 2 * xp.log(ends.variances)
     promises = xp.where(is_missed & ~xp.isnan(promises), promises, -xp.inf)
     spent = num_batches + ends.num_steps + 1
-    arguments = peaks.columns, promises, shape, known.log_mass, max_batches - spent
+    arguments = peaks, promises, shape, known.log_mass, max_batches - spent
     modes, is_crowded, more = cover(fork(key, 1), survey, *arguments)
     return Found(modes, is_crowded, spent + more, peaks.logdensities)
 

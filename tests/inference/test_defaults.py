@@ -12,7 +12,14 @@ from tests.helpers import KEY, normal_prior, normals, sample
 from tests.inference import hard_cases
 from tests.inference.hard_cases import FINE_IN_FLOAT32, NEED_FLOAT64, box, standard
 
-SLOW = "egg box", "a centred hierarchy", "a vague gamma prior", "a pole at 1"
+SLOW = (
+    "egg box",
+    "dates narrowed by JAX",
+    "underflow",
+    "a centred hierarchy",
+    "a vague gamma prior",
+    "a pole at 1",
+)
 
 
 def cases(table):
