@@ -41,6 +41,7 @@ def assert_exact(results, law, likelihood, size=1):
     assert_estimates(means(results), mean, max_stderr=0.015)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("twist", ["exact", "no gradient", "plug-in", "absent", "bad"])
 def test_every_twist_has_the_same_answer(twist):
     results = replicate(
@@ -50,6 +51,7 @@ def test_every_twist_has_the_same_answer(twist):
     assert_exact(results, prior.sampled_law(VP, TIMES), prior.reading(0.5), size=2)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "step"), [("VE", {"multistep": False}), ("discrete", {"variance": "forward"})]
 )
@@ -104,6 +106,7 @@ class Slowed(pa.NoiseSchedule):
         return 999 * t
 
 
+@pytest.mark.extended
 def test_a_schedule_of_ones_own_and_its_changes():
     schedule = Slowed(None)
     network = Partial(lambda clock, _, x, t: prior.denoise(schedule, None, x, t / clock), 999.0)
@@ -173,6 +176,7 @@ class EquinoxNet(eqx.Module):
         return self.activation(self.layer(x)).reshape(self.size)
 
 
+@pytest.mark.extended
 def test_functions_and_modules_agree_and_their_weights_are_params():
     schedule, layer = SCHEDULES["discrete"], eqx.nn.Linear(2, 2, key=KEY)
 

@@ -183,6 +183,12 @@ def assert_right(result, name):
 
 
 @pytest.mark.parametrize("name", SOUND)
+def test_a_plain_call_is_right(name):
+    assert_right(infer(name), name)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("name", SOUND)
 def test_evidence_and_error_bar_are_right(name):
     results = replicates(name, 24)
     errors = np.array([result.log_evidence for result in results], float) - CASES[name].log_evidence
@@ -199,6 +205,7 @@ def test_evidence_and_error_bar_are_right(name):
         assert 0.5 < np.sqrt(np.mean((errors / stderrs) ** 2)) < 1.5
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("name", "statistic", "exact"),
     [
@@ -298,6 +305,7 @@ def test_failure_is_quick_and_named(name, status):
         pa.compare({"good": infer("G"), "bad": result})
 
 
+@pytest.mark.extended
 def test_a_posterior_that_is_rounded_away_is_found_in_float64_or_else_reported():
     result = infer("rounded away")
     assert abs(result.particles[:, 0].mean() - 1) < 0.15 and result.particles.dtype == np.float64
@@ -323,11 +331,13 @@ def test_a_first_call_compiles_only_the_model():
     assert result.plan.origin == pa.Origin.FITTED and len(compiled) == 3, compiled
 
 
+@pytest.mark.extended
 def test_the_host_and_a_compiled_program_return_the_same_types():
     types = [jax.tree.map(lambda x: (x.shape, x.dtype), r) for r in replicates("sharp", 5)]
     assert types[0] == types[-1]
 
 
+@pytest.mark.extended
 def test_infinite_evidence_gets_no_error_bar():
     for seed in range(8):
         result = _compiled(list(CASES).index("infinite evidence"), jax.random.key(seed), None, 2e6)
@@ -351,6 +361,7 @@ def test_nan_gradient_switches_to_pcn_and_says_so():
     assert "pcn" in result.summary()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["G", "half normal", "heavy tails"])
 def test_replay_is_unbiased_and_has_no_pilot(name):
     plan = infer(name).plan
@@ -360,7 +371,9 @@ def test_replay_is_unbiased_and_has_no_pilot(name):
     ratios = np.exp([float(r.unchecked_log_evidence) - CASES[name].log_evidence for r in results])
     assert_estimates(ratios, 1.0, 0.003)
     if plan.num_steps == 0:
-        assert results[0].num_evaluations == plan.num_runs
+        assert (
+            results[0].num_evaluations == plan.num_runs + plan.num_particles
+        )  # With rounding's test.
 
 
 def test_replay_that_fails_a_check_still_corrects_for_the_mass():

@@ -211,6 +211,7 @@ def test_a_chains_target_and_observers_belong_to_its_problem(tmp_path):
             chain(*changes)
 
 
+@pytest.mark.extended
 def test_a_longer_schedule_goes_on_and_another_is_refused(tmp_path):
     job = partial(calls.run_blocks, thin=3, checkpoint=tmp_path)
     for length in (2, 4):  # The first has no row in its trace, and the second is amid one.

@@ -16,7 +16,7 @@ WORDS = np.uint32([1, 2])
 
 
 def two_modes(x):
-    return jnp.logaddexp(norm.logpdf(x, 3, 0.5).sum(), norm.logpdf(x, -3, 0.2).sum()) - np.log(2)
+    return jnp.logaddexp(norm.logpdf(x, 3, 0.5).sum(), norm.logpdf(x, -3, 0.5).sum()) - np.log(2)
 
 
 def wells(x):
@@ -45,7 +45,7 @@ TARGETS = {
         lambda z, s: np.vstack([z[0], z[0] ** 2 + 0.1 * z[1]]),
         lambda x: norm.logpdf(x[0]) + norm.logpdf(x[1], x[0] ** 2, 0.1),
     ),
-    "two modes": (3, lambda z, s: np.where(s[0] > 0, 3 + 0.5 * z, -3 + 0.2 * z), two_modes),
+    "two modes": (3, lambda z, s: np.where(s[0] > 0, 3 + 0.5 * z, -3 + 0.5 * z), two_modes),
     "wells": (8, lambda z, s: 2 * s + 0.4 * z, wells),
 }
 
@@ -65,8 +65,8 @@ def test_the_fit_is_of_the_right_kind_and_gives_the_right_mass(name, precision):
         draws = reference.draw(Noise.of(WORDS, 20_000))
         logdensities = reference.evaluate(draws)[0]
         assert reference.coupling.is_active == (name == "banana")
-        assert reference.hierarchy.is_active or name not in ("funnel", "hierarchy")
-    assert reference.mixture.num_parts == {"two modes": 2, "gaussian": 1, "banana": 1}.get(name, 0)
+        assert reference.hierarchy.is_active == (name in ("funnel", "hierarchy"))
+    assert reference.mixture.num_parts == {"two modes": 2, "wells": 0}.get(name, 1)
     weights = np.exp(jax.jit(jax.vmap(TARGETS[name][2], 1))(draws) - logdensities)
     stderr = weights.std() / np.sqrt(len(weights))
     assert abs(weights.mean() - 1) < 5 * stderr + 1e-4 < 0.03
