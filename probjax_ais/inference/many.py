@@ -203,11 +203,11 @@ def map_problems(
     Returns:
         An `Inference` whose leaves have a leading axis of m, with no plan.
     """
-    key, model = check_key(key), (logprior, loglikelihood, sample_prior)
+    key = check_key(key)
 
     def solve(folder: Directory | None) -> Inference:
         manner = chunk_size, mesh, progress, folder, checkpoint_seconds
-        return _solve_all(key, *model, datasets, *manner, **options)
+        return _solve_all(key, logprior, loglikelihood, sample_prior, datasets, *manner, **options)
 
     results = solve(checkpoint)
     if can_widen() and _any_needs_float64(results):
