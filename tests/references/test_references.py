@@ -8,7 +8,7 @@ from jax.scipy.stats import multivariate_normal, norm
 
 from probjax_ais._jax.arrays import on_host
 from probjax_ais.population.noise import Noise
-from probjax_ais.references.fitted import fit_reference
+from probjax_ais.references.fitting import fit_reference
 from probjax_ais.references.pool import Pool
 
 ROOT = np.array([[1.0, 0, 0], [0.09, 0.01, 0], [-30, 5, 20]])

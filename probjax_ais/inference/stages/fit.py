@@ -10,7 +10,7 @@ from probjax_ais.inference.policy import Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.route import Route
 from probjax_ais.inference.state import Estimation
-from probjax_ais.references.fitted import Fit, fit_reference
+from probjax_ais.references.fitting import Fit, fit_reference
 from probjax_ais.references.mixture import Mixture
 from probjax_ais.references.pool import Pool
 

@@ -11,7 +11,7 @@ from probjax_ais.inference.model import Model
 from probjax_ais.population.layout import Layout, as_real_columns
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import take
-from probjax_ais.references.fitted import fit_reference
+from probjax_ais.references.fitting import fit_reference
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.search import Known, Target, effort_for, find_modes, reach_of
 from probjax_ais.references.student import Gaussian
