@@ -1,4 +1,4 @@
-"""The reference that `infer` fits: a mixture or marginals behind some warps, and any added modes."""
+"""The reference that `infer` fits: a mixture or marginals behind some warps, and added modes."""
 
 from collections.abc import Callable
 from functools import partial

@@ -87,7 +87,9 @@ def fit_reference(pool: Pool) -> Fit:
         is_hopeful = (index == 2) | (_score_misfit(inner, warped) < _MAX_SCORE_MISFIT)
         new = control.when(is_hopeful, lambda _: _fit_density(inner, warped), _no_fit(blank))
         new = new._replace(loss=new.loss + xp.mean(inner.logdensities - pool.logdensities))
-        return index + 1, select(new.loss < best.loss, new, best)
+        # The pool seldom shows the depth of a neck, which only a hierarchy would reach.
+        is_better = xp.where(index == 2, new.beats(best), new.loss < best.loss)
+        return index + 1, select(is_better, new, best)
 
     first = xp.where(xp.any(rates != 0), int(blank.basis is None), 2).astype(xp.int32)
     return control.while_loop(
@@ -104,7 +106,7 @@ def _no_fit(blank: FittedReference) -> Fit:
 def _score_misfit(inner: Pool, warped: FittedReference) -> jax.Array:
     """Return how far the scores of the driven coordinates are from a standard normal's."""
     assert warped.hierarchy is not None
-    errors = xp.mean((inner.scores + inner.columns) ** 2, axis=1)
+    errors = xp.mean(xp.minimum((inner.scores + inner.columns) ** 2, 1), axis=1)
     return xp.mean(errors, where=warped.hierarchy.rates[:, 0] != 0)
 
 
@@ -126,7 +128,13 @@ def _fit_density(pool: Pool, blank: FittedReference) -> Fit:
     def try_mixtures(best: Fit) -> Fit:
         if blank.mixture is None:
             return _no_fit(blank)
-        return _fit_mixtures(pool, _no_fit(blank), may_grow=best.misfit > _GOOD_MISFIT)
+        room = len(blank.mixture.log_shares) - has_hierarchy.astype(xp.int32)
+        fit = _fit_mixtures(pool, _no_fit(blank), xp.where(best.misfit > _GOOD_MISFIT, room, 0))
+        return control.when(has_hierarchy & (fit.misfit > EXACT_MISFIT), lengthen_tails, fit)
+
+    def lengthen_tails(fit: Fit) -> Fit:
+        mixture = fit.reference.mixture.with_wide_part(is_scale)
+        return fit._replace(reference=fit.reference._replace(mixture=mixture))
 
     def attempt(index: jax.Array, best: Fit) -> Fit:
         is_wanted, is_mixture = best.misfit > _GOOD_MISFIT, index == has_hierarchy
@@ -151,7 +159,7 @@ class _Search(NamedTuple):
     logdensities: jax.Array  # Of the last attempt.
 
 
-def _fit_mixtures(pool: Pool, nothing: Fit, may_grow: jax.Array) -> Fit:
+def _fit_mixtures(pool: Pool, nothing: Fit, last_attempt: jax.Array) -> Fit:
     """Attempt 0 is one t law, 1 adds a coupling, and each later one adds a part."""
     blank = nothing.reference
     room = len(blank.mixture.log_shares)
@@ -161,7 +169,7 @@ def _fit_mixtures(pool: Pool, nothing: Fit, may_grow: jax.Array) -> Fit:
     def is_open(search: _Search) -> jax.Array:
         hopeful = search.attempt - xp.maximum(search.last_gain, 1) <= _MAX_FRUITLESS_SPLITS
         misfit = search.best.misfit
-        return (search.attempt <= room * may_grow) & (
+        return (search.attempt <= last_attempt) & (
             misfit > xp.where(hopeful, _GOOD_MISFIT, poor_misfit)
         )
 

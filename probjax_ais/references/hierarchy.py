@@ -190,8 +190,9 @@ def _regress(
         root = materialise(_root_of_power(rates[..., None] * driving))
         w = root**2
         features = xp.concatenate([-points, -w * points, ones, root, w], axis=1)
-        # Or a few points deep in the neck would outweigh all the rest.
-        units = 1 / xp.max(xp.abs(features), axis=1, keepdims=True)
+        # All points count alike at first. Then those in the neck, where errors cost most, lead.
+        sizes = xp.max(xp.abs(features), axis=1, keepdims=True)
+        units = xp.where(index < _NUM_STEPS // 2, 1 / sizes, 1 / xp.sqrt(sizes))
         features = materialise(units * features)
         powers = xp.asarray([0] * size + [1] * size + [0, 0.5, 1], features.dtype)
         residuals = units * scores - product(coefficients, features)

@@ -22,6 +22,7 @@ from probjax_ais.references.student import Student, fit_student
 # Spread evenly over the parts, since a pilot may have a mode's weight far too low.
 _EVEN_SHARE = 0.1
 _NUM_SPLIT_STEPS = 4
+_WIDE_FACTOR, _WIDE_SHARE = 3.0, 0.1
 # Smaller memberships change no fit, and NumPy is slow on subnormal numbers.
 _LEAST_LOG_SHARE = -50.0
 
@@ -70,6 +71,28 @@ class Mixture(NamedTuple):
             return xp.where(labels == index, placed, columns)
 
         return control.fori_loop(0, self.num_parts, place, xp.zeros_like(standard))
+
+    def with_wide_part(self, is_widened: jax.Array) -> "Mixture":
+        """Add a copy of the largest part that is wider in some coordinates, marked in a (d, 1)."""
+        part = take(self.parts, xp.argmax(self.log_shares))
+        factors = xp.where(is_widened, _WIDE_FACTOR, 1).astype(part.root.dtype)
+        wide = part._replace(
+            root=factors * part.root,
+            inverse_root=part.inverse_root / factors.T,
+            log_peak=part.log_peak - xp.sum(xp.log(factors)),
+        )
+        return self.with_part(wide, as_float(_WIDE_SHARE))
+
+    def with_part(self, part: Student, share: jax.Array) -> "Mixture":
+        """Add a part, if there is room, and take its share from all that had one."""
+        room = len(self.log_shares)
+        index = xp.minimum(self.num_parts, room - 1)
+        larger = Mixture(
+            jax.tree.map(lambda rows, row: set_at(rows, index, row), self.parts, part),
+            set_at(self.log_shares + xp.log1p(-share), index, xp.log(share)),
+            self.num_parts + 1,
+        )
+        return control.select(self.num_parts < room, larger, self)
 
 
 def fit_parts(

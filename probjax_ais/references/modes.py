@@ -9,7 +9,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import as_float, product, set_at, xp
+from probjax_ais._jax.arrays import as_float, product, xp
 from probjax_ais._jax.control import select
 from probjax_ais.population import moments, weights
 from probjax_ais.population.fusion import sum_rows
@@ -86,7 +86,7 @@ def cover(
         has_room = modes.num_parts < len(modes.log_shares)
         total = xp.where(matters, xp.logaddexp(state.log_mass, log_mass), state.log_mass)
         share = xp.clip(xp.exp(log_mass - total), _LEAST_SHARE, _LARGEST_SHARE)
-        more = select(matters & has_room, _with_part(modes, local, share), modes)
+        more = select(matters, modes.with_part(Student.like(local, size + 3), share), modes)
         is_same = sum_rows(local.whiten(peaks.columns) ** 2) < size + 9
         is_same |= _covers(more, total, peaks.columns, peaks.logdensities)
         return _Attempts(
@@ -144,13 +144,3 @@ def _weigh_mode(
 
     first = start, _Guess(start, as_float(-xp.inf), as_float(0))
     return control.fori_loop(0, _NUM_ROUNDS, refine, first)[1][:2]
-
-
-def _with_part(modes: Mixture, gaussian: Gaussian, share: jax.Array) -> Mixture:
-    index = xp.minimum(modes.num_parts, len(modes.log_shares) - 1)
-    part = Student.like(gaussian, degrees=len(gaussian.mean) + 3)
-    return Mixture(
-        jax.tree.map(lambda rows, row: set_at(rows, index, row), modes.parts, part),
-        set_at(modes.log_shares + xp.log1p(-share), index, xp.log(share)),
-        modes.num_parts + 1,
-    )
