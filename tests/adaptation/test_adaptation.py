@@ -38,6 +38,7 @@ def test_each_half_gets_the_other_halfs_covariance():
         np.testing.assert_allclose(used, np.cov(other.T, ddof=0), rtol=1e-3)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("wrap", [lambda move: move, lambda move: lambda target: move(target)])
 def test_dense_metric_leaves_the_evidence_unbiased(wrap):
     # Fitted to the very particles that it moves, the metric makes Z about twice too large.

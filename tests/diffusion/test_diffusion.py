@@ -71,6 +71,7 @@ def test_two_particles_are_unbiased_though_the_twist_depends_on_both():
     )
 
 
+@pytest.mark.extended
 def test_a_sharp_likelihood():
     times = VP.times(50)
     results = replicate(prior.guides(VP, 2, 0.05)["default"], runs=32, times=times, size=1024)
@@ -121,6 +122,7 @@ def test_a_schedule_of_ones_own_and_its_changes():
         assert abs(result.log_evidence - exact) < 0.05
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("multistep", "low", "high"), [(False, 3, 5), (True, 10, np.inf)])
 def test_the_grid_error_falls_with_the_step_or_its_square(multistep, low, high):
     truth = prior.answer(*prior.true_law(), prior.reading(0.5))[1]

@@ -258,6 +258,7 @@ def test_tighter_tolerance_is_met(name):
     assert_right(result, name)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(("name", "budget"), [("G", 5000), ("piled at a bound", 300_000)])
 def test_spent_budget_warns_and_gives_a_wider_bar(name, budget):
     with pytest.warns(UserWarning, match="raise max_evaluations"):
@@ -266,6 +267,7 @@ def test_spent_budget_warns_and_gives_a_wider_bar(name, budget):
     assert_right(result, name)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("name", ["G", "sharp", "two modes", "funnel", "ridge", "rare event"])
 def test_any_budget_is_kept_and_gives_no_wrong_answer(name):
     for seed, budget in enumerate(np.geomspace(1100, 1e6, 24)):

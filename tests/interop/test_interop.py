@@ -42,6 +42,7 @@ def assert_invariant(move, **options):
     )
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "case",
     [

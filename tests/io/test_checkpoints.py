@@ -184,6 +184,7 @@ def test_a_checkpoint_resumes_on_other_devices(stored):
     assert len(result.state.log_weights.sharding.device_set) == 4
 
 
+@pytest.mark.extended
 def test_a_users_move_is_the_same_on_other_devices(tmp_path):
     settings = {"move": pa.blocks({"x": calls.WALK})}
     job = partial(run, settings=settings, checkpoint=tmp_path, throw=False)
@@ -259,6 +260,7 @@ def with_adaptor(scale, **options):
     return pa.run(KEY, Drift(1.0), jnp.ones(1), 1.0, 2, adaptor=adaptor, **options)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("job", [with_move, with_chain, with_kernel, with_adaptor])
 def test_changed_code_is_refused_but_other_rounding_is_not(job, tmp_path):
     first = job(1.0, checkpoint=tmp_path)

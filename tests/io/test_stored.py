@@ -81,6 +81,7 @@ def test_a_result_serves_summary_and_compare(stored):
     assert pa.compare({"a": result, "b": result}).probability["a"] == pytest.approx(0.5)
 
 
+@pytest.mark.extended
 def test_a_run_goes_on(stored):
     folder = stored("run_blocks")
     for changes, path in [

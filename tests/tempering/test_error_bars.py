@@ -30,6 +30,7 @@ def test_the_error_bar_counts_what_slow_moves_carry_over():
     np.testing.assert_allclose(results.state.log_evidence_stderr, stderrs, rtol=1e-4)
 
 
+@pytest.mark.extended
 def test_a_random_walk_in_fifty_dimensions_moves_until_it_is_right(precision):
     kernel = pa.smc(*narrow(50, 0.2)[:2], move=pa.random_walk(), target_ess=0.5)
     result = sample(kernel, normals(1024, 50))

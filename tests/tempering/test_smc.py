@@ -75,6 +75,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.extended
 # Each set of options meets a path that carries its evaluations, and one that does not.
 @pytest.mark.parametrize(
     ("name", "form"),
@@ -102,6 +103,7 @@ def test_options_combine_on_a_skewed_bounded_target(name, form):
     assert_estimates(means(results, lambda x: (x - 13 / 4) ** 2), 13 / 16, 0.02)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("form", FORMS)
 @jax.enable_x64()
 def test_ais_takes_every_form_of_path_in_float64(form):
@@ -148,6 +150,7 @@ def test_two_modes_get_their_weights():
     assert_estimates(means(results, lambda x: x < 0), 0.2, 0.005)
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "options", [{"move": HMC}, {"move": WALK, "waste_free": 4}, {"move": lambda t: MALA(t)}]
 )
