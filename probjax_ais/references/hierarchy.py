@@ -133,12 +133,13 @@ def fit_basis(
     rate = xp.mean(rates, where=is_theirs) * spreads[chosen]
     rate, precisions, _ = _regress(others[None], scores[None], points[chosen][None], rate[None])
 
-    # The eigenvalue of -1 sorts the driver first.
     own = xp.diag(is_driver.astype(points.dtype))
     a, b = ((x[0] + x[0].T) / 2 for x in precisions)
     factor = xp.linalg.cholesky(a + b + own)
     inverse = solve_lower(factor, xp.eye(size, dtype=factor.dtype))
-    vectors = xp.linalg.eigh(product(product(inverse, b - own), inverse.T))[1]
+    shares = product(product(inverse, b), inverse.T)
+    # An eigenvalue below all the others, whatever the fit, sorts the driver first.
+    vectors = xp.linalg.eigh(shares - own * (1 + xp.max(xp.sum(xp.abs(shares), axis=1))))[1]
     # Rounding must not let the wide coordinates leak into the driver.
     is_first = xp.arange(size) == 0
     vectors = xp.where(is_driver[:, None] | is_first, is_driver[:, None] & is_first, vectors)

@@ -9,6 +9,7 @@ from jax.scipy.stats import multivariate_normal, norm
 from probjax_ais._jax.arrays import on_host
 from probjax_ais.population.noise import Noise
 from probjax_ais.references.fitting import fit_reference
+from probjax_ais.references.hierarchy import fit_basis
 from probjax_ais.references.pool import Pool
 
 ROOT = np.array([[1.0, 0, 0], [0.09, 0.01, 0], [-30, 5, 20]])
@@ -91,3 +92,22 @@ def test_a_pool_that_does_not_vary_raises_nothing_on_the_host():
     pool = Pool(np.ones((2, 64), "f4"), np.zeros(64, "f4"), np.zeros((2, 64), "f4"))
     with on_host():
         assert not np.isnan(fit_reference(pool).loss)
+
+
+def test_a_basis_inverts_and_knows_its_volume_whatever_the_pool():
+    rng, num_sound = np.random.default_rng(0), 0
+    for _ in range(40):
+        columns = rng.normal(size=(4, 1024)).astype("f4")
+        power = np.exp(0.1 * columns[0])
+        precisions = 1 + rng.uniform(-4, 4, (4, 1)) * (power - 1)
+        pool = Pool(columns, 0 * power, (-precisions * columns).astype("f4"))
+        with on_host():
+            rates = np.float32([[0], [0.1], [0.1], [0.1]])
+            _, root, inverse, log_volume = fit_basis(pool, np.zeros((4, 1), "i4"), rates)[
+                0
+            ].gaussian
+        if np.isfinite(log_volume):
+            num_sound += 1
+            np.testing.assert_allclose(inverse @ root, np.eye(4), atol=1e-3)
+            assert abs(np.linalg.slogdet(root)[1] - log_volume) < 1e-3
+    assert num_sound > 20
