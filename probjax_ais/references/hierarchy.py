@@ -25,6 +25,8 @@ _ROUNDING_MARGIN = 1e3
 _MIN_POINTS, _POINTS_PER_COORDINATE = 1024, 8
 # A weaker correlation with a driver may be the pool's noise.
 _MIN_CORRELATION = 0.15
+# Scales that vary less than this are no funnel, and a t law serves them better.
+_MIN_LOG_SCALE_SPREAD = 0.2
 _NUM_STEPS = 8
 _RIDGE = 1e-5
 
@@ -171,7 +173,11 @@ def fit_hierarchy(pool: Pool, drivers: jax.Array, rates: jax.Array) -> Hierarchy
     pulls = xp.stack([c + a * centres, e, f + b * centres])
     hierarchy = Hierarchy(drivers, driver_means, found, xp.stack([a, b]), pulls)
     is_sound = (rates != 0) & (a + b > 0) & xp.isfinite(found + a + b + c + e + f)
-    return select(is_sound, hierarchy, Hierarchy.identity(len(rates)))
+    log_scales = hierarchy.placing(driving + driver_means)[0].log_scales
+    is_funnel = xp.any(
+        is_sound & (xp.std(log_scales, axis=1, keepdims=True) > _MIN_LOG_SCALE_SPREAD)
+    )
+    return select(is_sound & is_funnel, hierarchy, Hierarchy.identity(len(rates)))
 
 
 def _regress(
