@@ -60,7 +60,7 @@ class Inference:
         nan_share: The share of the prior's draws that `on_nan="reject"` gave zero weight, shape ().
         offender: After a failure that one particle caused, that particle.
         search_reach: A mode that outweighs the others on less than this share of the prior may
-            have been missed, shape (). It is 1 if no search was made, and None in old files.
+            have been missed, shape (). It is 1 without a whole search, and None in old files.
         traits: Internal: what `update` needs to know of the model.
     """
 
@@ -142,7 +142,7 @@ def _method(plan: Plan | None) -> str:
 
 def _reach(share: jax.Array) -> str:
     if share == 1:
-        return "There was no search for modes that the runs did not visit"
+        return "Any mode that the runs did not visit may have been missed"
     return f"A mode that dominates less than {share:.1g} of the prior may have been missed"
 
 

@@ -37,6 +37,11 @@ class Search(NamedTuple):
     has_arrived: jax.Array
     is_crowded: jax.Array
 
+    @property
+    def is_complete(self) -> jax.Array:
+        """Whether it was made, and could act on all that it found."""
+        return (self.num_draws > 0) & ~self.is_crowded
+
 
 class Findings(NamedTuple):
     """What the rounds have learned of the target, besides a route to it.
@@ -47,7 +52,8 @@ class Findings(NamedTuple):
         prior_runs: The best ends of runs from the prior.
         prior_length: Of the last schedule from the prior.
         is_hurried: Whether the budget cut the last runs from the prior short.
-        log_floor: Some round has shown that log Z is no lower than this.
+        log_floor: Some round's runs have shown that log Z is no lower than this.
+        pilot_floor: Likewise by the pilots since the last exploration began. It is less sure.
         nan_share: Among the last draws of the prior.
         lowest_loglikelihood: That any round has kept.
         has_gradient: False once a pilot has found the gradient NaN at most particles.
@@ -60,12 +66,18 @@ class Findings(NamedTuple):
     prior_length: jax.Array
     is_hurried: jax.Array
     log_floor: jax.Array
+    pilot_floor: jax.Array
     nan_share: jax.Array
     lowest_loglikelihood: jax.Array
     has_gradient: jax.Array
     rounding: jax.Array
     penalty: Penalty
     search: Search
+
+    @property
+    def floor(self) -> jax.Array:
+        """The least that log Z can be."""
+        return xp.maximum(self.log_floor, self.pilot_floor)
 
     def applied_to(self, problem: Problem) -> Problem:
         """Return the problem, with what is known of its gradient and of any penalty."""
@@ -107,6 +119,7 @@ class Estimation(NamedTuple):
             prior_length=infinity,
             is_hurried=xp.array(False),
             log_floor=-infinity,
+            pilot_floor=-infinity,
             nan_share=zero,
             lowest_loglikelihood=infinity,
             has_gradient=xp.array(True),
@@ -161,15 +174,13 @@ class Estimation(NamedTuple):
         """Return a status for what other rounds say against the last one's estimate."""
         highest = self.log_evidence(goal) + 4 * self.runs.weights.stderr
         search = self.findings.search
-        have_pilots_arrived = (search.num_draws > 0) & (
-            self.history.num_explorations >= _ENOUGH_PILOTS
-        )
+        have_pilots_arrived = search.is_complete & (self.history.num_explorations >= _ENOUGH_PILOTS)
         is_unexplored = self.findings.prior_runs.cast_doubt(
             self.runs, search.has_arrived | have_pilots_arrived
         )
         return first_failure(
             {
-                Status.ROUTES_DISAGREE: highest < self.findings.log_floor,
+                Status.ROUTES_DISAGREE: highest < self.findings.floor,
                 Status.UNEXPLORED: self.needs_coverage & is_unexplored,
             }
         )
@@ -179,16 +190,16 @@ class Estimation(NamedTuple):
         weights, health = self.runs.weights, self.runs.health
         flaw = first_failure(
             {
-                Status.ZERO_WEIGHTS: (weights.total == 0) & (self.findings.log_floor == -xp.inf),
+                Status.ZERO_WEIGHTS: (weights.total == 0) & (self.findings.floor == -xp.inf),
                 Status.HEAVY_TAILS: ~weights.is_trusted,
             }
         )
         doubt = xp.where(weights.is_informative, self.doubt(goal), xp.int32(Status.OK))
-        search, limit = self.findings.search, xp.minimum(goal.tolerance / 2, MAX_ROUNDING)
+        limit = xp.minimum(goal.tolerance / 2, MAX_ROUNDING)
         sure = first_failure(
             {
                 Status.PRECISION_LOST: self.findings.rounding > limit,
-                Status.UNEXPLORED: self.lacks_modes | search.is_crowded,
+                Status.UNEXPLORED: self.lacks_modes,
             }
         )
         return functools.reduce(or_else, (self.status, health.status, sure, doubt, flaw))

@@ -25,6 +25,8 @@ type Survey = Callable[[jax.Array], tuple[Pool, jax.Array]]
 _NUM_ROUNDS, _MAX_FRUITLESS = 5, 3
 # A mode with less of the known mass than this is left out.
 _LEAST_MASS = 0.002
+# One that finds no room spoils the estimate only if it has more than this.
+_LEAST_CROWDING_MASS = 0.02
 _ORDINARY_LOG_WEIGHT = 4.0
 _LEAST_SHARE, _LARGEST_SHARE = 0.05, 0.8
 # The logs of the least and the largest width of a mode, beside that of the known ones.
@@ -83,6 +85,7 @@ def cover(
 
         local, log_mass = _weigh_mode(fork(key, num_batches), survey_rest, start, width)
         matters = log_mass > state.log_mass + math.log(_LEAST_MASS)
+        is_heavy = log_mass > state.log_mass + math.log(_LEAST_CROWDING_MASS)
         has_room = modes.num_parts < len(modes.log_shares)
         total = xp.where(matters, xp.logaddexp(state.log_mass, log_mass), state.log_mass)
         share = xp.clip(xp.exp(log_mass - total), _LEAST_SHARE, _LARGEST_SHARE)
@@ -90,10 +93,10 @@ def cover(
         is_same = sum_rows(local.whiten(peaks.columns) ** 2) < size + 9
         is_same |= _covers(more, total, peaks.columns, peaks.logdensities)
         return _Attempts(
-            Cover(more, matters & ~has_room, num_batches + _NUM_ROUNDS),
+            Cover(more, is_heavy & ~has_room, num_batches + _NUM_ROUNDS),
             xp.where(is_same | (xp.arange(width) == chosen), -xp.inf, state.promises),
             total,
-            state.num_fruitless + ~matters,
+            state.num_fruitless + ~(matters & has_room),
         )
 
     zero = xp.int32(0)

@@ -138,3 +138,16 @@ def test_no_budget_ends_in_a_round_of_no_runs():
     for budget in (3e5, 4.3e5, 6e5):
         result = pa.infer(KEY, *model, max_evaluations=budget, throw=False)
         assert result.plan.num_runs > 0 and result.num_evaluations <= budget
+
+
+def test_the_bound_of_a_scale_is_found_though_the_density_overflows_before_it():
+    def logprior(x):
+        return jnp.where(x[0] > 0, norm.logpdf(x[0]) + norm.logpdf(x[1], 0, 1e3 * x[0]), -jnp.inf)
+
+    def sample_prior(key):
+        z = jax.random.normal(key, (2,))
+        return jnp.abs(z[0]) * jnp.stack([1.0, 1e3 * z[1]])
+
+    for key in jax.random.split(KEY, 5):
+        result = pa.infer(key, logprior, lambda x: -x[0], sample_prior)
+        assert abs(result.plan.bounds[0, 0]) < 1e-30

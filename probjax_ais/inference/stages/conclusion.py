@@ -64,7 +64,7 @@ def sum_up(
         nan_share=last.findings.nan_share,
         offender=runs.health.offender,
         traits=unknown,
-        search_reach=reach_of(search.num_draws),
+        search_reach=reach_of(search.num_draws * search.is_complete),
     )
 
 

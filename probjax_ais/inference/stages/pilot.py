@@ -172,6 +172,7 @@ def _learn(
         share = xp.where(repairs | was_repaired, 0.5, share)
         pool = pool.blend(key, findings.pool, xp.zeros_like(pool.logdensities), share)
 
+    old_floor = xp.where(explores, -xp.inf, findings.pilot_floor)
     num_batches = xp.ceil(effort**2)
     for_modes = pilot.smc.num_moves + effort * _EXTRA_STEPS_FROM_PRIOR
     for_weights = xp.maximum(2 * schedule.length**2 + 2, history.min_steps)
@@ -187,7 +188,7 @@ def _learn(
             prior_length=xp.where(explores, schedule.length, findings.prior_length),
             is_hurried=affordable < for_modes,
             # A pilot adapts to its own particles, which biases it the more the longer it is.
-            log_floor=xp.maximum(findings.log_floor, log_evidence - 2 - schedule.length / 2),
+            pilot_floor=xp.maximum(old_floor, log_evidence - 2 - schedule.length / 2),
         ),
         history=history._replace(
             num_explorations=history.num_explorations + explores,

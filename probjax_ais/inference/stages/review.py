@@ -96,7 +96,7 @@ def pool_prior_runs(key: jax.Array, state: Estimation) -> Estimation:
 
 def order_next_round(problem: Problem, goal: Goal, state: Estimation) -> Estimation:
     """Set the stage, route and size of the next round."""
-    route, runs, search = state.route, state.runs, state.findings.search
+    route, runs = state.route, state.runs
     left_over = xp.sqrt(xp.maximum(goal.tolerance**2 - state.findings.rounding**2, 0))
     outcome = Outcome(
         order=Order(state.stage, route.source.origin, route.num_steps, state.num_batches),
@@ -104,7 +104,7 @@ def order_next_round(problem: Problem, goal: Goal, state: Estimation) -> Estimat
         num_live=runs.num_live,
         spent=state.spent,
         verdict=state.verdict(goal),
-        has_failed=(runs.health.status != Status.OK) | search.is_crowded,
+        has_failed=runs.health.status != Status.OK,
         is_doubted=state.doubt(goal) != Status.OK,
         may_repair=state.needs_coverage,
         has_uncovered=xp.any(state.findings.prior_runs.uncovered(runs)),

@@ -63,7 +63,7 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
     search = Search(
         num_draws=as_float(num_batches) * width,
         has_news=found.modes.num_parts > 0,
-        has_arrived=xp.sum(found.heights >= typical) >= _MIN_ARRIVALS,
+        has_arrived=(xp.sum(found.heights >= typical) >= _MIN_ARRIVALS) & ~found.is_crowded,
         is_crowded=found.is_crowded,
     )
     source = source._replace(fitted=source.fitted._replace(modes=found.modes))

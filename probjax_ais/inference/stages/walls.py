@@ -16,7 +16,7 @@ _REACH = 2.0
 # A log prior this low stands for -inf.
 _PENALTY = -1e25
 # A scale makes a density overflow a little before 0: at less than this share of its least draw.
-_NEAR_ZERO = 1e-6
+_NEAR_ZERO = 1e-2
 # Each wall is tried from as many draws as this many batches allow, at these distances beyond it.
 _MAX_BATCHES, _LOG_DISTANCES = 32, (-16.0, 6.0)
 
