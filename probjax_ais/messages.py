@@ -37,7 +37,7 @@ MESSAGES = {
     ),
     Status.INVALID_GRADIENT: (
         "The gradient of the log density is NaN or infinite at every particle, so it cannot "
-        "guide the move. Mend it (both branches of a xp.where need a finite gradient), or "
+        "guide the move. Mend it (both branches of a jnp.where need a finite gradient), or "
         "use random_walk."
     ),
     Status.STUCK: (

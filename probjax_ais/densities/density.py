@@ -104,7 +104,7 @@ def as_floats(name: str, value: object) -> jax.Array:
     if array.dtype == bool or xp.iscomplexobj(array):
         raise TypeError(
             f"{name} must return the real logarithm of a density, but returned {array.dtype}. "
-            "For a constraint, write xp.where(allowed, 0.0, -xp.inf)."
+            "For a constraint, write jnp.where(allowed, 0.0, -jnp.inf)."
         )
     return array.astype(float)
 

@@ -43,15 +43,6 @@ class Target(Density):
         raise AttributeError(_PRIOR_PATH_ONLY.format("loglikelihood"))
 
     @abc.abstractmethod
-    def outputs(self, position: PyTree) -> tuple[ArrayLike, ...]:
-        """Return what the user's function behind each term returns, in its own dtype."""
-
-    def epsilons(self, position: PyTree) -> tuple[float, ...]:
-        """Return the precision of each term. A model may use float32 even in float64 mode."""
-        types = jax.eval_shape(lambda x: [jnp.asarray(y) * 1.0 for y in self.outputs(x)], position)
-        return tuple(float(jnp.finfo(output.dtype).eps) for output in types)
-
-    @abc.abstractmethod
     def increments(self, segment: Segment, rows: Rows, known: Evaluation) -> Increments:
         """Prepare to reweight along `segment`, from this temperature, where terms are `known`."""
 
@@ -125,9 +116,6 @@ class GeometricTarget(Target):
     def terms(self) -> tuple[Term, ...]:
         return scalar("logbase", self.path.logbase), scalar("logtarget", self.path.logtarget)
 
-    def outputs(self, position: PyTree) -> tuple[ArrayLike, ...]:
-        return self.path.logbase(position), self.path.logtarget(position)
-
     def increments(self, segment: Segment, rows: Rows, known: Evaluation) -> Increments:
         logbase, logtarget = known.values
         return lambda fraction: scale(segment.at(fraction) - segment.start, logtarget - logbase)
@@ -154,9 +142,6 @@ class _FunctionTarget(Target):
     @property
     def terms(self) -> tuple[Term, ...]:
         return (scalar("path", lambda x: self.path.function(x, self.temperature)),)
-
-    def outputs(self, position: PyTree) -> tuple[ArrayLike, ...]:
-        return (self.path.function(position, self.temperature),)
 
     def increments(self, segment: Segment, rows: Rows, known: Evaluation) -> Increments:
         def gain(fraction: jax.Array) -> jax.Array:

@@ -67,9 +67,6 @@ class _PosteriorTarget(Target):
         term = self.terms[1](select(used, position, self.anchor))
         return self.combine((logprior, jnp.where(used, term, 0)))
 
-    def outputs(self, position: PyTree) -> tuple[ArrayLike, ...]:
-        return self.path.logprior(position), self.path.loglikelihood(position)
-
     def evaluate(self, batch: Batch) -> Evaluation:
         prior = batch.evaluate(self.logprior)
         if has_full_support(self.logprior, self.anchor):

@@ -6,7 +6,7 @@ an error of one unit in the last place, and so do the particles.
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -51,7 +51,9 @@ def evaluate_perturbed(
 
 def rounding_error(values: jax.Array, perturbed: jax.Array) -> jax.Array:
     """Return the typical error of a log density, from both evaluations at its own draws."""
-    errors = xp.where(xp.isfinite(values), xp.fmin(xp.abs(perturbed - values), 1), 0)
+    # Two flips may cancel, but no value is finer than its own last bit.
+    errors = xp.maximum(xp.abs(perturbed - values), xp.finfo(values.dtype).eps * xp.abs(values))
+    errors = xp.where(xp.isfinite(values), xp.fmin(errors, 1), 0)
     return _REAL_ERROR * xp.sqrt(xp.mean(errors**2))
 
 
@@ -82,14 +84,29 @@ def _perturb_if_telling(varying: set[Var], equation: JaxprEqn) -> JaxprEqn:
 def _perturb(equation: JaxprEqn) -> JaxprEqn:
     if equation.primitive is primitives.while_p:  # It might never end.
         return equation
+    if _is_widening(equation):  # Part of the model works in a lower precision.
+        return calling(equation, partial(_widen_with_error, equation.params["new_dtype"]))
     if equation.primitive.name in _AMPLIFIERS and _is_rounded(equation.outvars[0].aval):
         params = tuple(equation.params.items())
         return calling(equation, partial(_with_errors, equation.primitive, params))
     return rewrite_inside(equation, _perturb)
 
 
+def _is_widening(equation: JaxprEqn) -> bool:
+    if equation.primitive is not primitives.convert_element_type_p:
+        return False
+    old, new = cast(Any, (equation.invars[0].aval, equation.outvars[0].aval))
+    return _is_rounded(old) and _is_rounded(new) and old.dtype.itemsize < new.dtype.itemsize
+
+
+@partial(jax.jit, static_argnums=0)
+def _widen_with_error(dtype: Any, x: jax.Array) -> jax.Array:
+    """A second flip of the last bit would undo that of the operation before."""
+    return x.astype(dtype) * (1 + 2 * float(jnp.finfo(x.dtype).eps))
+
+
 def _is_rounded(array: Any) -> bool:
-    return array.dtype in (jnp.float32, jnp.float64)
+    return jnp.issubdtype(array.dtype, jnp.floating) and array.dtype.itemsize > 1
 
 
 @partial(jax.jit, static_argnums=(0, 1))
@@ -104,7 +121,10 @@ def _with_errors(primitive: Any, params: tuple[Any, ...], *operands: jax.Array) 
 def _flip_last_bit(x: jax.Array) -> jax.Array:
     """Small whole numbers are taken to be exact, and so are those whose last 12 bits are zero."""
     unsigned = np.dtype(f"uint{8 * x.dtype.itemsize}").type
-    bits, largest = lax.bitcast_convert_type(x, unsigned), x.dtype.type(0.5 / np.finfo(x.dtype).eps)
+    bits, largest = (
+        lax.bitcast_convert_type(x, unsigned),
+        x.dtype.type(0.5 / jnp.finfo(x.dtype).eps),
+    )
     is_fraction = lax.bitwise_or(lax.ne(x, lax.floor(x)), lax.ge(lax.abs(x), largest))
     is_long = lax.ne(lax.bitwise_and(bits, unsigned(0xFFF)), unsigned(0))
     flips = lax.convert_element_type(lax.bitwise_and(is_fraction, is_long), unsigned)

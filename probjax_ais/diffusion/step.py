@@ -94,16 +94,13 @@ def _reweight(
 
 def _arrive(state: DiffusionState, transition: Transition, time: jax.Array) -> DiffusionState:
     """Put the moved particles in the state, with the status that they deserve."""
-    particles, log_factors, denoised = transition
+    particles, _, denoised = transition
     is_lost = ~jnp.all(jnp.isfinite(particles.reshape(len(particles), -1)), axis=1)
-    rounding = jnp.finfo(log_factors.dtype).eps * jnp.abs(log_factors)
-    is_imprecise = weights.average(rounding, jnp.exp(state.log_weights)) >= 1
-    status = or_else(state.status, first_failure({Status.PRECISION_LOST: is_imprecise}))
     start = take(state.particles, jnp.argmax(is_lost))
     offender = jnp.where(jnp.any(is_lost), start, state.bookkeeping.offender)
     return state._replace(
         particles=particles,
         time=time,
-        status=or_else(first_failure({Status.INVALID_PREDICTION: jnp.any(is_lost)}), status),
+        status=or_else(first_failure({Status.INVALID_PREDICTION: jnp.any(is_lost)}), state.status),
         bookkeeping=state.bookkeeping._replace(offender=offender, denoised=denoised),
     )

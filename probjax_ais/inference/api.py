@@ -151,10 +151,15 @@ def infer(
         wide = dataclasses.replace(request, sample_prior=sample)
         return solve(wide, wishes._replace(max_evaluations=budget), own)
 
-    if can_widen() and (is_wide(plan) or _needs_float64(request)):
+    try:
+        if can_widen() and is_wide(plan):
+            raise NeedsFloat64
+        result = solve(request, wishes, folder)
+    except NeedsFloat64:
+        if not can_widen():
+            raise
         result = widening.widened(partial(solve_wide, limits[1]))
     else:
-        result = solve(request, wishes, folder)
         if is_tracing():
             return result
         if (left := limits[1] - float(result.num_evaluations)) >= 2 * size:
@@ -163,14 +168,6 @@ def infer(
         raise_failure(result)
     _warn(result, np.inf if plan else tolerance)
     return result
-
-
-def _needs_float64(request: Request) -> bool:
-    try:
-        examine(request)
-    except NeedsFloat64:
-        return True
-    return False
 
 
 class _Folder(NamedTuple):

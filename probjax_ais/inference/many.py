@@ -203,16 +203,47 @@ def map_problems(
     Returns:
         An `Inference` whose leaves have a leading axis of m, with no plan.
     """
-    key = check_key(key)
+    key, given = check_key(key), inspect.signature(infer).bind_partial(**options)
+    given.apply_defaults()
+    limits = [given.arguments[name] for name in ("tolerance", "max_evaluations")]
+    check_budget(*limits, given.arguments["num_particles"], given.arguments["plan"])
+    check_narrowing("datasets", datasets)
+    arguments = {name: x for name, x in options.items() if name not in _UNCHECKED}
+    arguments |= {"key": key, "logprior": logprior, "loglikelihood": loglikelihood}
+    arguments |= {"sample_prior": sample_prior}
+    if options.get("support") is None and isinstance(logprior, JointDensity):
+        options["support"] = logprior.support
+    counts = tuple((name, options.pop(name)) for name in _COUNTS if name in options)
+    size = count(datasets, "datasets")
+    chunk_size = min(check_count("chunk_size", chunk_size), size) * getattr(mesh, "size", 1)
+    place, style = (
+        placement.choose(mesh, chunk_size),
+        Style("data sets", size) if progress else None,
+    )
 
     def solve(folder: Directory | None) -> Inference:
-        manner = chunk_size, mesh, progress, folder, checkpoint_seconds
-        return _solve_all(key, logprior, loglikelihood, sample_prior, datasets, *manner, **options)
+        batch = _Batch(
+            key=placement.spread(place, key),
+            logprior=pack_function("logprior", logprior),
+            loglikelihood=pack_function("loglikelihood", loglikelihood),
+            sample_prior=pack_function("sample_prior", sample_prior),
+            datasets=placement.replicate(jax.tree.map(jnp.asarray, keep_order(datasets))),
+            counts=counts,
+            options=Packed.of(_pack_options(options)),
+            place=place,
+            chunk_size=chunk_size,
+        )
+        if folder is None:
+            return _solve_all(batch, style, None, limits[0])
+        refuse_trace()
+        known_by = arguments | {"datasets": batch.datasets}
+        call = Call("map_problems", "max_evaluations", float(limits[1]), lambda _: known_by)
+        return _solve_all(batch, style, Checkpoints(folder, checkpoint_seconds, call), limits[0])
 
-    results = solve(checkpoint)
-    if can_widen() and _any_needs_float64(results):
-        return widening.widened(partial(solve, widening.wide_folder(checkpoint)))
-    return results
+    narrow = solve(checkpoint)
+    if not (can_widen() and _any_needs_float64(narrow)):
+        return narrow
+    return widening.widened_if_possible(partial(solve, widening.wide_folder(checkpoint))) or narrow
 
 
 def _any_needs_float64(results: Inference) -> bool:
@@ -221,57 +252,18 @@ def _any_needs_float64(results: Inference) -> bool:
 
 
 def _solve_all(
-    key: jax.Array,
-    logprior: LogDensity,
-    loglikelihood: Callable[[PyTree, PyTree], Any],
-    sample_prior: Callable[[jax.Array], PyTree],
-    datasets: PyTree,
-    chunk_size: int,
-    mesh: Mesh | None,
-    progress: bool,
-    checkpoint: Directory | None,
-    checkpoint_seconds: float,
-    **options: Any,
+    batch: _Batch, style: Style | None, checkpoints: Checkpoints | None, tolerance: float
 ) -> Inference:
-    chosen, given = dict(options), inspect.signature(infer).bind_partial(**options)
-    given.apply_defaults()
-    check_budget(
-        *map(given.arguments.__getitem__, ("tolerance", "max_evaluations", "num_particles", "plan"))
-    )
-    check_narrowing("datasets", datasets)
-    if options.get("support") is None and isinstance(logprior, JointDensity):
-        options["support"] = logprior.support
-    chunk_size = min(check_count("chunk_size", chunk_size), count(datasets, "datasets"))
-    chunk_size *= getattr(mesh, "size", 1)
-    place = placement.choose(mesh, chunk_size)
-    batch = _Batch(
-        key=placement.spread(place, key),
-        logprior=pack_function("logprior", logprior),
-        loglikelihood=pack_function("loglikelihood", loglikelihood),
-        sample_prior=pack_function("sample_prior", sample_prior),
-        datasets=placement.replicate(jax.tree.map(jnp.asarray, keep_order(datasets))),
-        counts=tuple((name, options.pop(name)) for name in _COUNTS if name in options),
-        options=Packed.of(_pack_options(options)),
-        place=place,
-        chunk_size=chunk_size,
-    )
-    style = Style("data sets", count(datasets)) if progress else None
-    is_few = count(datasets) <= _MAX_ON_HOST and options.get("move") is None
+    place = batch.place
+    is_few = count(batch.datasets) <= _MAX_ON_HOST and batch.options.unpack().get("move") is None
     if is_few and place is None and not is_tracing():
         advance, empty = _advance_on_host, _start_on_host(batch)
     else:
         advance, empty = _advance, placement.compile_at(place, _Batch.start, batch)
-    if checkpoint is None:
+    if checkpoints is None:
         return _on_device(pace(advance, batch, empty, style, None).results)
-    arguments = {name: x for name, x in chosen.items() if name not in _UNCHECKED}
-    arguments |= {"key": key, "logprior": logprior, "loglikelihood": loglikelihood}
-    arguments |= {"sample_prior": sample_prior, "datasets": batch.datasets}
-    refuse_trace()
-    budget = float(given.arguments["max_evaluations"])
-    call = Call("map_problems", "max_evaluations", budget, lambda _: arguments)
-    checkpoints = Checkpoints(checkpoint, checkpoint_seconds, call)
     probe = partial(placement.compile_at, place, _Batch.probe, batch)
-    rewind = partial(placement.compile_at, place, _rewind, given.arguments["tolerance"])
+    rewind = partial(placement.compile_at, place, _rewind, tolerance)
     solved = pace_with_checkpoints(advance, batch, empty, style, checkpoints, probe, rewind)
     return _on_device(solved.results)
 

@@ -38,7 +38,6 @@ class Profile(NamedTuple):
         has_reverse_mode: Whether its gradient is wanted, and JAX can compute it.
         is_cheap: Whether one program, with the gradient, should serve every purpose.
         num_operations: A rough cost of one evaluation.
-        epsilons: The precision of its prior and of its likelihood.
     """
 
     width: int
@@ -46,7 +45,6 @@ class Profile(NamedTuple):
     has_reverse_mode: bool
     is_cheap: bool
     num_operations: int
-    epsilons: tuple[float, ...]
 
     @classmethod
     def of(
@@ -69,7 +67,6 @@ class Profile(NamedTuple):
             wants_gradient and has_reverse_mode(logposterior, position),
             entries * width <= _CHEAP_ENTRIES,
             num_operations,
-            path.at(jnp.ones(()), position).epsilons(position),
         )
 
 

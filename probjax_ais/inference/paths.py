@@ -134,6 +134,3 @@ class _ReferenceTarget(PowerTarget):
         batch = batch.as_columns() if isinstance(batch, Rows) else batch
         assert isinstance(batch, Columns)
         return self.whole.evaluate(batch)
-
-    def epsilons(self, position: PyTree) -> tuple[float, ...]:
-        return self.whole.model.profile.epsilons

@@ -183,7 +183,7 @@ def _points_and_learned(state: State) -> tuple[PyTree, dict[str, Any]]:
         "prior_path_length": findings.prior_length,
         "prior_run_ends": findings.prior_runs.pool,
         "prior_run_loglikelihoods": findings.prior_runs.loglikelihoods,
-        "log_evidence_lower_bound": findings.log_floor,
+        "log_evidence_lower_bound": findings.floor,
         "nan_share": findings.nan_share,
         "has_gradient": findings.has_gradient,
     }

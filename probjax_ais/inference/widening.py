@@ -36,13 +36,19 @@ def widened(solve: Callable[[], Inference]) -> Inference:
         return jax.device_get(dataclasses.replace(result, traits=traits))
 
 
+def widened_if_possible(solve: Callable[[], Inference]) -> Inference | None:
+    """Like `widened`, but None for a model that insists on float32."""
+    try:
+        return widened(solve)
+    except (TypeError, ValueError, jax.errors.JaxRuntimeError):
+        return None
+
+
 def retried(narrow: Inference, solve: Callable[[], Inference]) -> Inference:
     """Return a result from float32, or that of `solve` if rounding may be why it failed."""
     if not can_widen() or int(narrow.status) not in _MAY_BE_ROUNDING:
         return narrow
-    try:
-        wide = widened(solve)
-    except (TypeError, ValueError, jax.errors.JaxRuntimeError):  # The model insists on float32.
+    if (wide := widened_if_possible(solve)) is None:
         return narrow
     total = wide.num_evaluations + np.asarray(narrow.num_evaluations)
     if wide.status == narrow.status:

@@ -1,4 +1,4 @@
-"""Noticing moves and densities that would give a wrong answer without any NaN."""
+"""Noticing moves that would give a wrong answer without any NaN."""
 
 import functools
 
@@ -11,7 +11,6 @@ from probjax_ais._jax.arrays import (
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.densities.batch import Evaluation
-from probjax_ais.densities.density import scale
 from probjax_ais.densities.paths import Target
 from probjax_ais.moves.ensemble import MoveReport
 from probjax_ais.population import weights
@@ -92,16 +91,6 @@ def is_stuck(state: SamplerState, mutation: Mutation, min_steps: int) -> jax.Arr
     steps = state.bookkeeping.idle_steps
     num_proposals = steps * num_chains(state, mutation) * mutation.num_moves
     return (steps >= min_steps) & (num_proposals >= _MIN_IDLE_PROPOSALS)
-
-
-def has_lost_precision(state: SamplerState, target: Target, evaluation: Evaluation) -> jax.Array:
-    """Whether rounding changes a typical particle's log density by about a nat."""
-    terms = map(scale, target.coefficients, evaluation.values)
-    epsilons = target.epsilons(state.bookkeeping.offender)
-    errors = [epsilon * xp.abs(term) for epsilon, term in zip(epsilons, terms, strict=True)]
-    worst = functools.reduce(xp.maximum, errors)
-    typical = xp.sum(worst * xp.exp(state.log_weights), where=weights.is_live(state.log_weights))
-    return xp.isfinite(typical) & (typical >= 1)
 
 
 def _has_grown_support(state: SamplerState, before: Target, evaluation: Evaluation) -> jax.Array:

@@ -128,15 +128,7 @@ class Sampler(TemperingStep):
 
     def finalize(self, state: SamplerState) -> SamplerState:
         """Check what only the end of a run shows, and drop the cache."""
-        target, cache = self._locate(state)
-        done = self.is_done(state)
-        imprecise = health.has_lost_precision(state, target, cache.evaluation)
-        failure = first_failure(
-            {
-                Status.PRECISION_LOST: imprecise if done is None else imprecise & done,
-                Status.STUCK: health.is_stuck(state, self.mutation, min_steps=1),
-            }
-        )
+        failure = first_failure({Status.STUCK: health.is_stuck(state, self.mutation, min_steps=1)})
         return state._replace(status=or_else(state.status, failure), cache=None)
 
     def judge(self, state: SamplerState) -> jax.Array:

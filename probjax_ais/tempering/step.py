@@ -113,14 +113,16 @@ class TemperingStep:
         if array.shape not in ((), shape):
             raise ValueError(
                 f"{name} has shape {array.shape}, but the state's temperature has shape {shape}. "
-                "For data tempering, start with init(key, particles, xp.zeros(num_observations))."
+                "For data tempering, start with init(key, particles, jnp.zeros(num_observations))."
             )
         return xp.broadcast_to(array, shape)
 
     def _new_cache(self, state: SamplerState) -> Cache:
         anchor = self.path.find_anchor(Rows(state.particles, self.mutation.batch_size))
         target = self.path.at(state.temperature, anchor)
-        refuse_derivatives_in(target.outputs, state.bookkeeping.offender)
+        refuse_derivatives_in(
+            lambda x: [term(x) for term in target.terms], state.bookkeeping.offender
+        )
         return Cache(self.mutation.evaluate(target, state.particles), anchor)
 
     def _locate(self, state: SamplerState) -> tuple[Target, Cache]:

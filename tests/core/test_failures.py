@@ -132,3 +132,8 @@ def test_precision_is_judged_by_what_the_model_computes_in(dtype):
         kernel = pa.smc(normal_prior, lambda x: observe_two(x).astype(dtype) + 1e8, move=WALK)
         result = sample(kernel, normals(1024), linear(3), throw=False)
     assert result.status == (pa.Status.PRECISION_LOST if dtype == "float32" else pa.Status.OK)
+
+
+def test_rounding_in_half_precision_is_reported():
+    kernel = pa.smc(normal_prior, lambda x: (observe_two(x) - 300).astype("bfloat16"), move=WALK)
+    assert sample(kernel, normals(1024), linear(3), throw=False).status == pa.Status.PRECISION_LOST

@@ -33,3 +33,13 @@ def test_one_data_set_that_needs_float64_takes_all_there():
     results = pa.map_problems(KEY, norm.logpdf, loglikelihood, jax.random.normal, counts)
     assert results.particles.dtype == np.float64 and not results.status.any()
     assert abs(results.log_evidence[1] - norm.logpdf(0.0) + np.log(1e7)) < 0.01
+
+
+def test_a_model_that_insists_on_float32_keeps_its_statuses():
+    def loglikelihood(offset, x):
+        add = lambda total, term: (total + term, None)
+        return jax.lax.scan(add, offset.astype("float32"), norm.logpdf(2.0, x[None]))[0]
+
+    offsets = np.array([0.0, 1e8])
+    results = pa.map_problems(KEY, norm.logpdf, loglikelihood, jax.random.normal, offsets)
+    assert results.status.tolist() == [pa.Status.OK, pa.Status.PRECISION_LOST]

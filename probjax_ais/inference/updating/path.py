@@ -61,9 +61,6 @@ class _ChangeTarget(GeometricTarget):
         (values,), gradients = path.old.evaluate(batch, path.anchor, True).total()
         return Evaluation((nan_as_zero(values),), gradients).join(new.total())
 
-    def epsilons(self, position: PyTree) -> tuple[float, ...]:
-        return (max(self.path.new.profile.epsilons),) * 2
-
 
 def _old_logposterior(path: PosteriorPath, anchor: PyTree, position: PyTree) -> jax.Array:
     """The old result has no mass where this was NaN, and the check on the support must know."""
