@@ -32,13 +32,18 @@ class Model(NamedTuple):
         return jax.tree.map(lambda leaf: leaf[0], self.sample_prior(key, 1))
 
 
-def read_table(name: str, publisher: str) -> np.ndarray:
-    """Return the cells of a public data set, as text."""
+def data_file(name: str, publisher: str) -> Path:
+    """Return where a public data set is."""
     if not (DATA / name).exists():
         raise MissingData(
             f"{name} is published by {publisher}. Set PROBJAX_AIS_DATA to the folder that holds it."
         )
-    return np.loadtxt(DATA / name, delimiter=",", dtype=str)
+    return DATA / name
+
+
+def read_table(name: str, publisher: str) -> np.ndarray:
+    """Return the cells of a public data set, as text."""
+    return np.loadtxt(data_file(name, publisher), delimiter=",", dtype=str)
 
 
 def with_normal_prior(
