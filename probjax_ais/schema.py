@@ -43,7 +43,11 @@ TYPES = {
     ),
     "fitted_reference": (
         "references.fitted:FittedReference",
-        "coupling mixture marginals fine_marginals? hierarchy? basis? modes?",
+        "coupling mixture marginals fine_marginals? hierarchy? basis? modes? conditional?",
+    ),
+    "conditional_gaussian": (
+        "references.conditional:Conditional",
+        "rows frame marginal means slopes turns root inverse_root log_volume",
     ),
     "hierarchy": ("references.hierarchy:Hierarchy", "drivers driver_means rates precisions pulls"),
     "basis": ("references.hierarchy:Basis", "gaussian is_used"),

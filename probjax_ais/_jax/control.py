@@ -73,4 +73,12 @@ def keeping_dtypes[T](change: Callable[[T], T]) -> Callable[[T], T]:
     def narrow(new: Any, old: Any) -> Any:
         return new if new is old else xp.asarray(new, old.dtype)
 
-    return (lambda old: jax.tree.map(narrow, change(old), old)) if is_host() else change
+    def call(old: T) -> T:
+        new = change(old)
+        structure: Any = jax.tree.structure(new)
+        if structure == jax.tree.structure(old):
+            return jax.tree.map(narrow, new, old)
+        known = dict(jax.tree.leaves_with_path(old))  # Only the host can change a structure.
+        return jax.tree.map_with_path(lambda path, x: narrow(x, known.get(path, x)), new)
+
+    return call if is_host() else change

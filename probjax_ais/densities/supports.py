@@ -46,10 +46,10 @@ class Support:
             )
         return xp.where(inside, value, xp.nan)
 
-    def is_on_edge(self, value: jax.Array) -> jax.Array:
+    def is_on_edge(self, value: jax.Array, margin: float = 1.0) -> jax.Array:
         """Which values lie too near a bound for floating point to resolve the gap."""
         ends = [xp.asarray(end, value.dtype) for end in (self.low, self.high)]
-        low, high = (xp.abs(value - end) < _smallest_gap(end) for end in ends)
+        low, high = (xp.abs(value - end) < margin * _smallest_gap(end) for end in ends)
         return (self.kind != "periodic") & (
             (low & xp.isfinite(ends[0])) | (high & xp.isfinite(ends[1]))
         )

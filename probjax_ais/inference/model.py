@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import is_host, xp
+from probjax_ais._jax.arrays import as_float, is_host, xp
 from probjax_ais.core import bar
 from probjax_ais.core.compilation import call_often, compile_ahead
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
@@ -27,19 +27,25 @@ from probjax_ais.population.particles import map_particles, take
 # Below this many entries in a batch's largest array, a needless gradient costs less time than
 # compiling a second program without it.
 _CHEAP_ENTRIES = 2**20
+# With this many operations in a call its own cost is slight, and a narrower call wastes less.
+_WORK_OF_CALL, _MIN_WIDTH = 2**20, 32
+# A pole of power a - 1 holds 1 / a times the mass that draws show at the last number before it.
+_MASS_BEYOND_EDGE = 7.0
 
 
 class Profile(NamedTuple):
     """What tracing a model shows.
 
     Attributes:
-        width: How many particles its compiled program takes.
+        num_particles: The size of a population.
+        width: How many particles its compiled program takes, on the host.
         batch_size: How many of those it sees at once; None for all.
         has_reverse_mode: Whether its gradient is wanted, and JAX can compute it.
         is_cheap: Whether one program, with the gradient, should serve every purpose.
         num_operations: A rough cost of one evaluation.
     """
 
+    num_particles: int
     width: int
     batch_size: int | None
     has_reverse_mode: bool
@@ -51,7 +57,7 @@ class Profile(NamedTuple):
         cls,
         path: PosteriorPath,
         position: PyTree,
-        width: int,
+        num_particles: int,
         batch_size: int | None,
         wants_gradient: bool,
     ) -> "Profile":
@@ -61,10 +67,19 @@ class Profile(NamedTuple):
             return path.logposterior(position, position)
 
         entries, num_operations = cost_of(logposterior, position)
+        has_gradient = wants_gradient and has_reverse_mode(logposterior, position)
+        width = num_particles
+        while (
+            has_gradient
+            and width % (2 * _MIN_WIDTH) == 0
+            and width * num_operations > _WORK_OF_CALL
+        ):
+            width //= 2
         return cls(
+            num_particles,
             width,
-            batch_size or safe_batch_size(entries, width),
-            wants_gradient and has_reverse_mode(logposterior, position),
+            batch_size or safe_batch_size(entries, num_particles),
+            has_gradient,
             entries * width <= _CHEAP_ENTRIES,
             num_operations,
         )
@@ -128,7 +143,7 @@ class Model:
         layout, profile = Layout.of_one(anchor), self.profile
         matrix = xp.zeros((layout.size, profile.width), layout.dtype)
         batch = Columns(matrix, layout, profile.has_reverse_mode, profile.batch_size)
-        self.prior.compile_ahead(profile.width)
+        self.prior.compile_ahead(profile.num_particles)
         compile_ahead(Model.evaluate, self, batch, anchor, np.True_)
         compile_ahead(_perturbed, self, batch.particles, optimize=False)
 
@@ -139,6 +154,15 @@ class Model:
         call = partial(call_often, _perturbed, optimize=False) if is_host() else _perturbed
         logpriors, perturbed = call(self.inside or self, self.on_path(draws))
         return rounding_error(logpriors + loglikelihoods, perturbed)
+
+    def unresolved_mass(self, draws: PyTree, count: int) -> jax.Array:
+        """Guess the share of the posterior that lies too near a bound for floating point."""
+        law = self.prior
+        pairs = zip(
+            law.supports, jax.tree.leaves(law.strip(law.constrain(draws, count)[0])), strict=True
+        )
+        counts = [xp.sum(s.is_on_edge(x, 1.5), dtype=float) for s, x in pairs if s is not None]
+        return as_float(_MASS_BEYOND_EDGE * sum(counts) / count)
 
 
 def _perturbed(model: Model, draws: PyTree) -> tuple[jax.Array, jax.Array]:

@@ -1,6 +1,7 @@
 """What the next round does and how large it is, as a pure function of a few numbers."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -131,6 +132,7 @@ class Outcome(NamedTuple):
     has_likelihood: ArrayLike
     has_own_reference: bool
     num_particles: int
+    num_coordinates: int
 
 
 def decide(
@@ -246,6 +248,7 @@ def _needs_pilot(
     stage, variance, count = last.order.stage, last.weights.variance, last.weights.num_runs
     from_prior = xp.equal(last.order.origin, Origin.PRIOR)
     price = last.num_particles * xp.where(from_prior, _COST_OF_EXPLORING, _COST_OF_REFINING)
+    price *= max(math.sqrt(last.num_coordinates) / 4, 1)  # Trajectories and pools grow with it.
     annealed_cost = _MAX_ANNEALED_TRIAL * batch_cost(history.min_steps.astype(xp.int32))
     was_detour = (history.min_steps > 0) & (cost > annealed_cost)
     may_gain = from_prior | (history.refinements_left > 0) | was_detour

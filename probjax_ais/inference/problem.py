@@ -25,7 +25,7 @@ from probjax_ais.population.noise import Noise, fork
 from probjax_ais.population.particles import lift, lower
 from probjax_ais.references.fitted import MAX_DENSE_SIZE, FittedReference
 from probjax_ais.references.pool import Pool
-from probjax_ais.references.search import MAX_SEARCH_SIZE
+from probjax_ais.references.search import CHEAP_OPERATIONS, MAX_SEARCH_SIZE
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.state import SamplerState, initial_state
 
@@ -72,7 +72,7 @@ class Problem:
     @property
     def num_particles(self) -> int:
         """The size of a pilot's population, and of a batch of runs."""
-        return self.model.profile.width
+        return self.model.profile.num_particles
 
     @property
     def suits_host(self) -> bool:
@@ -90,6 +90,14 @@ class Problem:
         """Whether modes can be found by their gradient, and be added to a reference."""
         is_small = self.layout.size <= MAX_SEARCH_SIZE
         return self.allows_references and self.model.profile.has_reverse_mode and is_small
+
+    @property
+    def prefers_ascent(self) -> bool:
+        """Whether to try optimisation before any pilot from the prior."""
+        profile, size = self.model.profile, self.layout.size
+        is_possible = is_host() and profile.has_reverse_mode and 0 < size <= MAX_DENSE_SIZE
+        is_dear = profile.num_operations + size**2 > CHEAP_OPERATIONS
+        return is_possible and is_dear and self.own is None and isinstance(self.move, AdaptiveHmc)
 
     def within(self, bounds: jax.Array) -> "Problem":
         """Return the problem in coordinates that are free of these bounds, shape (2, d)."""
@@ -174,6 +182,12 @@ class Problem:
         """Return positions of shape (d, n) as a batch to evaluate."""
         matrix = matrix.astype(self.layout.dtype)
         return Columns(matrix, self.layout, with_gradients, self.model.profile.batch_size)
+
+    def evaluate(self, columns: jax.Array) -> Pool:
+        """Return the log posterior and its scores at positions of shape (d, n)."""
+        batch = self.columns(columns, with_gradients=True)
+        values, gradients = self.model.evaluate(batch, self.anchor, True)
+        return Pool.of(columns, values[0] + values[1], gradients)
 
     def pool_of(self, state: SamplerState) -> Pool | None:
         """Return a refreshed population at temperature 1 as a pool, if references are allowed."""

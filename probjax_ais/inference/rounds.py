@@ -13,7 +13,7 @@ from probjax_ais._jax.control import keeping_dtypes
 from probjax_ais.core.compilation import compiled
 from probjax_ais.inference.policy import Goal, Stage
 from probjax_ais.inference.problem import Problem
-from probjax_ais.inference.stages import fit, pilot, review, runs, search
+from probjax_ais.inference.stages import ascent, fit, pilot, review, runs, search
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population.noise import fork
 from probjax_ais.references.fitted import completed, pruned
@@ -45,7 +45,9 @@ def solve(
         # Under vmap, a member that has stopped must give the others no work to wait for.
         state = state._replace(stage=xp.where(is_open(state), state.stage, xp.int32(Stage.DONE)))
 
-        # 1. Pilot SMC learns a schedule and a pool of points.
+        # 1. Optimisation finds a reference, or pilot SMC learns a schedule and a pool of points.
+        ascends = ascent.is_due_in(problem, goal, state)
+        state = _when(ascends, partial(ascent.ascend, pilot_key, problem, goal), state)
         state = _when(pilot.is_due_in(state), partial(_run_pilot, pilot_key, problem, goal), state)
         # 2. A reference is fitted to the pool.
         if problem.allows_references:

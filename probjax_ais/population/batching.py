@@ -16,6 +16,8 @@ _CACHED_ENTRIES, _MIN_BATCH_SIZE = 2**20, 32
 _MIN_EXPANSION = 16
 # Beside an operation on one entry: a term of a matrix product, and a turn of an open-ended loop.
 _COST_OF_TERM, _NUM_TURNS = 1 / 8, 100
+# For each entry of a matrix, beside the terms.
+_COST_OF_FACTORING, _FACTORISATIONS = 8, ("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve")
 _LAYOUT_ONLY = "broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"
 
 
@@ -75,6 +77,8 @@ def _count_operations(program: Jaxpr, marker: int) -> float:
         elif sizes and name == "dot_general":
             contracted = equation.params["dimension_numbers"][0][0]
             total += sizes[-1] * max(_COST_OF_TERM * math.prod(shapes[0][i] for i in contracted), 1)
+        elif sizes and name in _FACTORISATIONS:
+            total += max(sizes) * (_COST_OF_FACTORING + _COST_OF_TERM * shapes[0][-1])
         elif sizes and name not in _LAYOUT_ONLY:
             total += max(sizes)
     return total

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais._jax import control
@@ -15,7 +16,6 @@ from probjax_ais.references.pool import Pool
 # Maps positions of shape (d, n) to the target's log density and scores there.
 type Evaluate = Callable[[jax.Array], Pool]
 
-_MEMORY = 3
 # In nats. A climb is over when its next step promises less.
 _MIN_GAIN = 0.02
 
@@ -39,14 +39,24 @@ class Climbs(NamedTuple):
     is_open: jax.Array
 
 
-def climb(evaluate: Evaluate, starts: Pool, height: jax.Array, max_steps: ArrayLike) -> Climbs:
-    """Climb until all have arrived. Peaks are expected at about the log density `height`."""
+def climb(
+    evaluate: Evaluate,
+    starts: Pool,
+    height: ArrayLike,
+    max_steps: ArrayLike,
+    memory: int = 3,
+    ceilings: ArrayLike = np.inf,
+) -> Climbs:
+    """Climb until all have arrived, at a peak or at their ceiling on the log density.
+
+    Peaks are expected at about the log density `height`.
+    """
 
     def step(old: Climbs) -> Climbs:
         move = materialise(old.lengths * _direction(old))
         new, promise = evaluate(old.points.columns + move), sum_rows(move * old.points.scores)
         gain, change = new.logdensities - old.points.logdensities, old.points.scores - new.scores
-        curvature, rises = sum_rows(move * change), (gain > 0) & (gain < xp.inf)
+        curvature, rises = sum_rows(move * change), (gain > 0) & (new.logdensities < ceilings)
         learns = rises & (curvature > 0)
         # To the top of the parabola through both ends; where the density is convex, further out.
         shorter = xp.clip(xp.nan_to_num(promise / (2 * (promise - gain))), 0.1, 0.5)
@@ -63,7 +73,7 @@ def climb(evaluate: Evaluate, starts: Pool, height: jax.Array, max_steps: ArrayL
     # On a Gaussian the first step goes half way, so that it stays near its own mode.
     depths = xp.maximum(height - starts.logdensities, 1)
     variances = xp.fmin(depths / sum_rows(starts.scores**2), 1e4)
-    nothing, ones = xp.zeros((_MEMORY, *starts.columns.shape), float), xp.ones_like(depths)
+    nothing, ones = xp.zeros((memory, *starts.columns.shape), float), xp.ones_like(depths)
     first = Climbs(starts, variances, nothing, nothing, ones, xp.int32(0), xp.array(True))
     return control.while_loop(lambda x: x.is_open & (x.num_steps < max_steps), step, first)
 

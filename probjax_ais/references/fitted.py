@@ -13,6 +13,7 @@ from probjax_ais._jax.arrays import (
     xp,
 )
 from probjax_ais.population.noise import Noise
+from probjax_ais.references.conditional import Conditional
 from probjax_ais.references.coupling import Coupling
 from probjax_ais.references.hierarchy import (
     MAX_BASIS_SIZE,
@@ -37,10 +38,10 @@ _SPARE_ROWS = 2**20
 class FittedReference(NamedTuple):
     """A normalised density on (d, n) matrices.
 
-    A draw comes from `mixture` if that has parts, else from `fine_marginals` if they were fitted,
-    else from `marginals`, and passes through `coupling`, `hierarchy` and `basis`. Or, with the
-    chance of their shares, it comes from `modes`. A field is None if there are too many
-    coordinates for it.
+    A draw comes from the first that was fitted of `mixture`, `fine_marginals`, `marginals` and
+    `conditional`, and passes through `coupling`, `hierarchy` and `basis`. Or, with the chance of
+    their shares, it comes from `modes`. A field is None if there are too many coordinates for it,
+    and `conditional` unless it is used.
     """
 
     coupling: Coupling
@@ -50,6 +51,7 @@ class FittedReference(NamedTuple):
     hierarchy: Hierarchy | None
     basis: Basis | None
     modes: Mixture | None
+    conditional: Conditional | None = None
 
     @classmethod
     def blank(cls, size: int) -> "FittedReference":
@@ -133,7 +135,12 @@ class FittedReference(NamedTuple):
         index = xp.int32(0 if fine is None else fine.is_fitted)
         if mixture is not None:
             index = xp.where(mixture.num_parts > 0, xp.int32(len(options) - 1), index)
-        return control.switch(index, [partial(getattr(x, method), argument) for x in options])
+        branches = [partial(getattr(x, method), argument) for x in options]
+        if self.conditional is not None:
+            index = xp.where((index > 0) | self.marginals.is_fitted, index, xp.int32(len(options)))
+            size = (len(self.coupling.drivers),) if method == "draw" else ()
+            branches.append(partial(getattr(self.conditional, method), argument, *size))
+        return control.switch(index, branches)
 
 
 def completed[T](tree: T) -> T:
@@ -151,7 +158,7 @@ def pruned[T](tree: T) -> T:
     """On the host, drop the rarer parts that are not in use, which need then not be compiled."""
 
     def prune(reference: FittedReference) -> FittedReference:
-        _, _, _, fine, hierarchy, basis, modes = reference
+        _, _, _, fine, hierarchy, basis, modes, _ = reference
         return reference._replace(
             fine_marginals=fine if fine and fine.is_fitted else None,
             hierarchy=hierarchy if hierarchy and hierarchy.is_active else None,

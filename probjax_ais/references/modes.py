@@ -41,6 +41,17 @@ class Cover(NamedTuple):
     num_batches: jax.Array
 
 
+class Candidates(NamedTuple):
+    """Points that may lie in a missed mode, with rough logs of its mass, shape (n,).
+
+    Those that are no peaks are tried last, so that they cannot use up the patience for the others.
+    """
+
+    points: Pool
+    promises: jax.Array
+    is_peak: jax.Array
+
+
 class _Attempts(NamedTuple):
     cover: Cover
     promises: jax.Array  # -inf once a peak has been seen to.
@@ -57,26 +68,31 @@ def no_modes(size: int) -> Mixture:
 def cover(
     key: jax.Array,
     survey: Survey,
-    peaks: Pool,
-    promises: jax.Array,
+    candidates: Candidates,
     known: Gaussian,
     log_mass: jax.Array,
+    width: int,
     max_batches: ArrayLike,
 ) -> Cover:
-    """Weigh `peaks` in the order of `promises`, which are rough logs of their masses.
+    """Weigh the candidates in the order of their promise, by batches of `width`.
 
     The `known` part of the target has `log_mass`.
     """
-    size, width = peaks.columns.shape
+    peaks, promises, is_peak = candidates
+    size, count = peaks.columns.shape
     modes = no_modes(size)
 
     def is_open(state: _Attempts) -> jax.Array:
-        is_hopeful = (xp.max(state.promises) > -xp.inf) & (state.num_fruitless < _MAX_FRUITLESS)
+        is_hopeful = xp.max(state.promises) > -xp.inf
         is_affordable = state.cover.num_batches + _NUM_ROUNDS <= max_batches
         return is_hopeful & is_affordable & ~state.cover.is_crowded
 
     def attempt(state: _Attempts) -> _Attempts:
-        (modes, _, num_batches), chosen = state.cover, xp.argmax(state.promises)
+        is_due = is_peak == xp.any(is_peak & (state.promises > -xp.inf))
+        (modes, _, num_batches), chosen = (
+            state.cover,
+            xp.argmax(xp.where(is_due, state.promises, -xp.inf)),
+        )
         start = known._replace(mean=take(peaks.columns, chosen, axis=-1))
 
         def survey_rest(columns: jax.Array) -> tuple[Pool, jax.Array]:
@@ -92,11 +108,13 @@ def cover(
         more = select(matters, modes.with_part(Student.like(local, size + 3), share), modes)
         is_same = sum_rows(local.whiten(peaks.columns) ** 2) < size + 9
         is_same |= _covers(more, total, peaks.columns, peaks.logdensities)
+        num_fruitless = state.num_fruitless + ~(matters & has_room)
+        is_same |= is_due & (num_fruitless == _MAX_FRUITLESS)
         return _Attempts(
             Cover(more, is_heavy & ~has_room, num_batches + _NUM_ROUNDS),
-            xp.where(is_same | (xp.arange(width) == chosen), -xp.inf, state.promises),
+            xp.where(is_same | (xp.arange(count) == chosen), -xp.inf, state.promises),
             total,
-            state.num_fruitless + ~(matters & has_room),
+            num_fruitless % _MAX_FRUITLESS,
         )
 
     zero = xp.int32(0)

@@ -20,14 +20,14 @@ from probjax_ais.population.noise import fork
 from probjax_ais.population.particles import take
 from probjax_ais.references.ascent import Evaluate, climb
 from probjax_ais.references.mixture import Mixture
-from probjax_ais.references.modes import cover
+from probjax_ais.references.modes import Candidates, cover
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.student import Gaussian
 
 # Beyond this many coordinates a batch of points cannot show the shape of a mode.
 MAX_SEARCH_SIZE = 256
 # A model of this many operations or fewer gets all the draws, and a dearer one as much work.
-_MAX_DRAWS, _CHEAP_OPERATIONS = 102_400, 2000
+_MAX_DRAWS, CHEAP_OPERATIONS = 102_400, 2000
 _MIN_BATCHES, _MIN_STEPS, _MAX_STEPS = 2, 10, 40
 # Each call of NumPy has a fixed cost, which this many batches at once share.
 _LARGEST_GROUP = 8
@@ -45,6 +45,7 @@ class Target(NamedTuple):
         compare: Also gives its log ratio to the density that the sampler starts from.
         draw: Maps a key and a count to points among which to search.
         group: How many batches to draw and evaluate at once.
+        num_climbs: If fewer than `width`, which must be a multiple of it, they climb for longer.
     """
 
     evaluate: Evaluate
@@ -52,6 +53,7 @@ class Target(NamedTuple):
     draw: Callable[[jax.Array, int], jax.Array]
     width: int
     group: int
+    num_climbs: int | None = None
 
 
 class Known(NamedTuple):
@@ -62,12 +64,15 @@ class Known(NamedTuple):
         height: The highest log density there.
         log_mass: The log of its integral.
         reach: The highest log ratio there; see `Target.compare`.
+        shoulders: The log densities between which a broad region could hold mass, if no sampler
+            has come down through them. Climbs would pass over it to a peak.
     """
 
     shape: Gaussian
     height: jax.Array
     log_mass: jax.Array
     reach: jax.Array
+    shoulders: tuple[jax.Array, jax.Array] | None = None
 
 
 class Found(NamedTuple):
@@ -81,7 +86,7 @@ class Found(NamedTuple):
 
 def effort_for(num_operations: int, width: int) -> tuple[int, int]:
     """Return how many batches of `width` to screen for a model of this cost, and their `group`."""
-    num_draws = _MAX_DRAWS * min(_CHEAP_OPERATIONS / max(num_operations, 1), 1)
+    num_draws = _MAX_DRAWS * min(CHEAP_OPERATIONS / max(num_operations, 1), 1)
     group = _LARGEST_GROUP if num_draws >= _LARGEST_GROUP * 4 * width else 1
     return max(group * math.ceil(num_draws / width / group), _MIN_BATCHES), group
 
@@ -108,22 +113,38 @@ def find_modes(
         points, log_ratios = target.compare(columns)
         return points, log_ratios > known.reach + _MARGIN
 
-    starts = _screen(fork(key, 0), target, known, num_batches)
-    ends = climb(evaluate, starts, known.height, xp.clip(num_batches, _MIN_STEPS, _MAX_STEPS))
+    count = target.num_climbs or target.width
+    starts, share = _screen(fork(key, 0), target, known, num_batches, count), count / target.width
+    max_steps = xp.minimum(xp.clip(num_batches, _MIN_STEPS, _MAX_STEPS) / share, 3 * _MAX_STEPS)
+    ceilings = _ceilings(known, starts)
+    ends = climb(evaluate, starts, known.height, max_steps, ceilings=ceilings)
     peaks, is_missed = survey(shape.place(ends.points.columns))
     promises = peaks.logdensities + size / 2 * xp.log(ends.variances)
     promises = xp.where(is_missed & ~xp.isnan(promises), promises, -xp.inf)
-    spent = num_batches + ends.num_steps + 1
-    arguments = peaks, promises, shape, known.log_mass, max_batches - spent
+    spent = num_batches + share * as_float(ends.num_steps + 1)
+    candidates = Candidates(peaks, promises, ceilings == xp.inf)
+    arguments = candidates, shape, known.log_mass, target.width, max_batches - spent
     modes, is_crowded, more = cover(fork(key, 1), survey, *arguments)
     return Found(modes, is_crowded, spent + more, peaks.logdensities)
 
 
-def _screen(key: jax.Array, target: Target, known: Known, num_batches: jax.Array) -> Pool:
-    """Return a batch of the most suspicious draws, whitened."""
+def _ceilings(known: Known, starts: Pool) -> jax.Array:
+    """Stop one climb in five on a shoulder, at depths that grow geometrically."""
+    places = np.arange(len(starts.logdensities))
+    if known.shoulders is None:
+        return xp.full(len(places), xp.inf, float)
+    low, high = known.shoulders
+    ceilings = high + 1 - xp.maximum(high + 1 - low, 1) ** as_float(places / len(places))
+    return xp.where((places % 5 == 4) & (starts.logdensities < ceilings), ceilings, xp.inf)
+
+
+def _screen(
+    key: jax.Array, target: Target, known: Known, num_batches: jax.Array, count: int
+) -> Pool:
+    """Return `count` of the most suspicious draws, whitened."""
     # Each place has one criterion, and shares its draws with neighbours that have the others.
-    places, size = np.arange(target.width), target.group * target.width
-    starts = np.add.outer(np.arange(0, size, target.width), np.arange(4)).reshape(-1, 1)
+    places, size = np.arange(count), target.group * target.width
+    starts = np.add.outer(np.arange(0, size, count), np.arange(4)).reshape(-1, 1)
     rivals = (starts + places) % size
 
     def add_group(index: jax.Array, best: tuple[jax.Array, Pool]) -> tuple[jax.Array, Pool]:
@@ -134,8 +155,8 @@ def _screen(key: jax.Array, target: Target, known: Known, num_batches: jax.Array
         new = xp.max(merits, axis=0), take(points, winners, axis=-1)
         return select(new[0] > best[0], new, best)
 
-    lowest = xp.full(target.width, -xp.inf, float)
-    nothing = Pool.blank(len(known.shape.mean), target.width)._replace(logdensities=lowest)
+    lowest = xp.full(count, -xp.inf, float)
+    nothing = Pool.blank(len(known.shape.mean), count)._replace(logdensities=lowest)
     return control.fori_loop(0, num_batches // target.group, add_group, (lowest, nothing))[1]
 
 

@@ -45,7 +45,9 @@ def measure_rounding(problem: Problem, is_wanted: jax.Array, state: Estimation) 
     """Find out how far rounding moves the log posterior at the last round's draws."""
 
     def measure(_: jax.Array) -> jax.Array:
-        error = problem.model.rounding_error(*state.runs.draws)
+        draws, loglikelihoods = state.runs.draws
+        error = problem.model.rounding_error(draws, loglikelihoods)
+        error = xp.maximum(error, problem.model.unresolved_mass(draws, len(loglikelihoods)))
         # The weights are rounded too.
         return xp.maximum(
             error, xp.finfo(error.dtype).eps / 2 * xp.abs(state.runs.weights.log_mean)
@@ -53,7 +55,7 @@ def measure_rounding(problem: Problem, is_wanted: jax.Array, state: Estimation) 
 
     is_due = is_wanted & problem.has_likelihood & (state.runs.weights.total > 0)
     rounding = when(is_due, measure, state.findings.rounding)
-    spent = state.spent + problem.num_particles * as_float(is_due)
+    spent = state.spent + problem.model.profile.width * as_float(is_due)
     return state._replace(spent=spent, findings=state.findings._replace(rounding=rounding))
 
 
@@ -112,6 +114,7 @@ def order_next_round(problem: Problem, goal: Goal, state: Estimation) -> Estimat
         has_likelihood=problem.has_likelihood,
         has_own_reference=problem.own is not None,
         num_particles=problem.num_particles,
+        num_coordinates=problem.layout.size,
     )
     order, history = policy.decide(
         outcome,

@@ -2,7 +2,7 @@
 
 import jax
 
-from probjax_ais._jax.arrays import as_float, xp
+from probjax_ais._jax.arrays import as_float, is_host, xp
 from probjax_ais.core.status import Status
 from probjax_ais.inference.paths import Origin
 from probjax_ais.inference.policy import Goal, Stage
@@ -39,11 +39,6 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
     path, width, layout = problem.path(source), problem.num_particles, problem.layout
     assert source.fitted is not None
 
-    def evaluate(columns: jax.Array) -> Pool:
-        batch = problem.columns(columns, with_gradients=True)
-        values, gradients = problem.model.evaluate(batch, problem.anchor, True)
-        return Pool.of(columns, values[0] + values[1], gradients)
-
     def compare(columns: jax.Array) -> tuple[Pool, jax.Array]:
         columns = path.onto_turn(columns)
         values, gradients = path.evaluate(problem.columns(columns, with_gradients=True))
@@ -55,15 +50,19 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
     share = _SHARE_OF_BUDGET * (goal.budget - state.spent) // width
     wanted, group = effort_for(problem.model.profile.num_operations, width)
     num_batches = xp.minimum(share // group * group, wanted).astype(xp.int32)
-    target, known = Target(evaluate, compare, draw, width, group), _known(problem, goal, state)
+    # Where climbs stand in for a pilot they must go all the way, so a dear model gets fewer.
+    num_climbs = problem.model.profile.width if _lacks_pilot(state) else width
+    target = Target(problem.evaluate, compare, draw, width, group, num_climbs)
+    known = _known(problem, goal, state)
     found = find_modes(key, target, known, num_batches, max_batches=7 * share)
 
     assert runs.kept.pool is not None
     typical = weights.average(runs.kept.pool.logdensities, weights.relative(runs.kept.log_weights))
+    has_arrived = xp.sum(found.heights >= typical) >= max(_MIN_ARRIVALS * num_climbs // width, 8)
     search = Search(
         num_draws=as_float(num_batches) * width,
         has_news=found.modes.num_parts > 0,
-        has_arrived=(xp.sum(found.heights >= typical) >= _MIN_ARRIVALS) & ~found.is_crowded,
+        has_arrived=(has_arrived | state.findings.search.has_arrived) & ~found.is_crowded,
         is_crowded=found.is_crowded,
     )
     source = source._replace(fitted=source.fitted._replace(modes=found.modes))
@@ -72,6 +71,12 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
         spent=state.spent + width * as_float(found.num_batches),
         findings=state.findings._replace(search=search),
     )
+
+
+def _lacks_pilot(state: Estimation) -> bool:
+    """Whether an ascent has found the reference, and no pilot has come from the prior."""
+    has_explored = state.history.num_explorations > 0
+    return is_host() and bool(has_explored & (state.findings.prior_length == xp.inf))
 
 
 def _known(problem: Problem, goal: Goal, state: Estimation) -> Known:
@@ -84,8 +89,15 @@ def _known(problem: Problem, goal: Goal, state: Estimation) -> Known:
     log_mass = state.log_evidence(goal) - goal.log_offsets[Origin.FITTED]
     # Before the first pilot the prior's constant is unknown, and too low a guess is the safer.
     guess = ends.pool.log_mass(shape.logdensities(ends.pool.columns), ends.log_weights)
+    shoulders = None
+    if _lacks_pilot(state):
+        # No region whose likelihood is far below Z can hold much of Z.
+        typical = weights.average(ends.pool.logdensities, weights.relative(ends.log_weights))
+        depth = xp.mean(runs.draws[1]) - state.log_evidence(goal) + 4
+        shoulders = typical - depth, typical - 2 * xp.std(runs.draws[1])
     return Known(
         shape=shape,
+        shoulders=shoulders,
         height=xp.max(xp.where(weights.is_live(ends.log_weights), ends.pool.logdensities, -xp.inf)),
         log_mass=xp.where(state.history.num_explorations > 0, log_mass, xp.fmin(log_mass, guess)),
         reach=xp.maximum(xp.max(ends.log_ratios), runs.weights.peak),

@@ -32,7 +32,11 @@ def look_for_modes(
     key: jax.Array, model: Model, anchor: PyTree, carried: PyTree, prior_draws: PyTree
 ) -> Finding:
     """Search among blurred copies of a few draws of the prior, which is all that a result has."""
-    layout, width, seeds = Layout.of(carried), model.profile.width, as_real_columns(prior_draws)
+    layout, width, seeds = (
+        Layout.of(carried),
+        model.profile.num_particles,
+        as_real_columns(prior_draws),
+    )
 
     def evaluate(columns: jax.Array) -> Pool:
         batch = Columns(columns.astype(layout.dtype), layout, True, model.profile.batch_size)

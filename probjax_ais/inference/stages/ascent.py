@@ -1,0 +1,105 @@
+"""Reaching the posterior by optimisation, in place of a first pilot from the prior."""
+
+import jax
+import numpy as np
+
+from probjax_ais._jax.arrays import as_float, xp
+from probjax_ais.inference.paths import Origin, Source
+from probjax_ais.inference.policy import Goal, Stage
+from probjax_ais.inference.problem import Problem
+from probjax_ais.inference.state import Estimation
+from probjax_ais.population.particles import take
+from probjax_ais.references.ascent import Evaluate, climb
+from probjax_ais.references.laplace.approximation import approximate
+from probjax_ais.references.pool import Pool
+
+_MAX_STEPS, _MEMORY, _MAX_CLIMBS, _MIN_ARRIVALS = 50, 6, 64, 8
+# A reference that is further from the posterior, in nats, may have missed most of it.
+_MAX_DIVERGENCE = 4.0
+# Of the budget that is left.
+_SHARE_OF_BUDGET = 0.25
+
+
+class _OutOfBudget(Exception):
+    """The ascent has had its share."""
+
+
+def is_due_in(problem: Problem, goal: Goal, state: Estimation) -> bool:
+    """Whether the first pilot from the prior comes next, and optimisation may spare it."""
+    if not problem.prefers_ascent or problem.prior.circles(problem.layout) is not None:
+        return False
+    is_first = state.is_at(Stage.EXPLORE) & (state.history.num_explorations == 0)
+    return bool(is_first & ~state.is_sending & goal.may_fit & problem.has_likelihood)
+
+
+def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> Estimation:
+    """Climb from draws of the prior, and go on from a reference at the best peak if that fits."""
+    spent, limit = 0, _SHARE_OF_BUDGET * (goal.budget - state.spent)
+
+    def evaluate(columns: jax.Array) -> Pool:
+        nonlocal spent
+        if spent + columns.shape[1] > limit:
+            raise _OutOfBudget
+        spent += columns.shape[1]
+        return problem.evaluate(columns)
+
+    draws = state.runs.kept.pool
+    assert draws is not None
+    draws = take(draws, np.flatnonzero(np.isfinite(state.runs.kept.log_weights)), axis=-1)
+    quantiles = np.quantile(draws.columns.astype(float), [0.1, 0.9], axis=1)
+    try:
+        ends = _climb(evaluate, draws, quantiles, min(problem.model.profile.width, _MAX_CLIMBS))
+        peak = ends.columns[:, np.argmax(ends.logdensities)].astype(float)
+        found = approximate(np.random.default_rng(key), evaluate, peak, quantiles)
+        if found and not problem.allows_search and _has_other_peak(evaluate, ends):
+            found = None
+    except (_OutOfBudget, np.linalg.LinAlgError):
+        found = None
+    state = state._replace(spent=state.spent + spent)
+    if found is None or not found.divergence < _MAX_DIVERGENCE:
+        return state
+    source = state.route.source
+    assert source.fitted is not None
+    reference = found.reference.with_modes(source.fitted.modes)
+    has_arrived = xp.array(len(_near_best(ends)) >= _MIN_ARRIVALS)
+    # A pilot from a rough reference finds where its draws do not reach.
+    misfit = np.inf if found.is_rough else -np.inf
+    return state._replace(
+        stage=xp.int32(Stage.TRIAL),
+        route=state.route._replace(
+            source=Source(xp.int32(Origin.FITTED), reference, source.middles)
+        ),
+        num_batches=xp.int32(1),
+        findings=state.findings._replace(
+            search=state.findings.search._replace(has_arrived=has_arrived)
+        ),
+        history=state.history._replace(num_explorations=as_float(1), first_misfit=as_float(misfit)),
+    )
+
+
+def _near_best(ends: Pool) -> np.ndarray:
+    """Return the climbs that ended as high as a draw near the best peak would."""
+    return np.flatnonzero(ends.logdensities > ends.logdensities.max() - len(ends.columns) / 2 - 2)
+
+
+def _has_other_peak(evaluate: Evaluate, ends: Pool) -> bool:
+    """Whether a valley lies between the best end and one that is nearly as high."""
+    best, others = np.argmax(ends.logdensities), _near_best(ends)
+    middles = evaluate((ends.columns[:, others] + ends.columns[:, [best]]) / 2)
+    depths = ends.logdensities[others] - middles.logdensities
+    return not np.all(depths < 1 + len(ends.columns) / 8)
+
+
+def _climb(evaluate: Evaluate, draws: Pool, quantiles: np.ndarray, count: int) -> Pool:
+    """Climb from the highest draws, in units of the prior's width."""
+    units = as_float(np.ptp(quantiles, axis=0)[:, None])
+
+    def in_units(points: Pool) -> Pool:
+        return Pool(points.columns / units, points.logdensities, points.scores * units)
+
+    starts = in_units(evaluate(draws.columns[:, np.argsort(-draws.logdensities)[:count]]))
+    height = starts.logdensities[0] + len(units)
+    ends = climb(
+        lambda x: in_units(evaluate(units * x)), starts, height, _MAX_STEPS, _MEMORY
+    ).points
+    return Pool(ends.columns * units, ends.logdensities, ends.scores / units)

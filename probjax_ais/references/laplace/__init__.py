@@ -1,0 +1,1 @@
+"""References from Laplace's method, which needs no draws of the target. NumPy alone fits them."""

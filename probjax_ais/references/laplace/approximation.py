@@ -1,0 +1,164 @@
+"""From a point near a peak to a reference, with as few evaluations as will do."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from probjax_ais._jax.arrays import as_float
+from probjax_ais.population import weights
+from probjax_ais.population.noise import Noise
+from probjax_ais.population.particles import take
+from probjax_ais.references.ascent import Evaluate
+from probjax_ais.references.fitted import FittedReference, pruned
+from probjax_ais.references.fitting import fit_reference
+from probjax_ais.references.laplace import nested, polishing
+from probjax_ais.references.laplace.newton import Local, settle
+from probjax_ais.references.laplace.structure import (
+    Structure,
+    drivers_given,
+    find_structure,
+    local_scales,
+)
+from probjax_ais.references.pool import Pool
+from probjax_ais.references.student import Gaussian, Student
+
+_MAX_NEWTON_STEPS, _MAX_REFITS, _NUM_DRAWS, _MIN_DISTINCT = 25, 2, 512, 32
+# The t law that the globals are first drawn from, which keeps this share for the tails.
+_WIDTH_OF_DRIVERS, _DEGREES_OF_GLOBALS, _SPARE_SHARE = 1.5, 5, 0.15
+# In nats: a reference that diverges less than this from the target needs no more work.
+_GOOD_DIVERGENCE = 0.15
+# Beyond this many coordinates, so few draws show less of the target than its curvature does.
+_MAX_REFITTED_SIZE = 40
+
+
+class Approximation(NamedTuple):
+    """A reference, and its divergence from the target as its own draws show it.
+
+    If it `is_rough`, the target may have mass where those draws never go.
+    """
+
+    reference: FittedReference
+    divergence: float
+    is_rough: bool
+
+
+def approximate(
+    rng: np.random.Generator, evaluate: Evaluate, peak: np.ndarray, quantiles: np.ndarray
+) -> Approximation | None:
+    """Fit a reference near `peak`. `quantiles`, shape (2, d), bound the bulk of the prior."""
+    scales, shares = local_scales(rng, evaluate, peak, np.ptp(quantiles, axis=0) / 4)
+    size, plain = len(peak), None
+    structure = find_structure(evaluate, peak + scales * rng.standard_normal(size), scales, shares)
+    if size <= _MAX_REFITTED_SIZE or not structure.num_drivers:
+        gaussian = _laplace(evaluate, peak, scales)
+        if gaussian and size <= _MAX_REFITTED_SIZE:
+            plain = _refitted(rng, evaluate, _student(gaussian, 2 * size + 4), _GOOD_DIVERGENCE)
+        elif gaussian:
+            plain = _refitted(rng, evaluate, _student(gaussian, 8 * size), np.inf)
+        if size == 1 or (plain and not plain.is_rough):
+            return plain
+        if gaussian and size <= _MAX_REFITTED_SIZE and not structure.num_drivers:
+            structure = drivers_given(rng, evaluate, gaussian, shares)
+    if not structure.num_drivers:
+        return plain
+    # The peak of a hierarchy may lie far down the neck of a funnel.
+    start, drivers = peak.copy(), structure.global_rows[: structure.num_drivers]
+    start[drivers] = np.clip(peak, *quantiles)[drivers]
+    if np.any(start != peak):
+        scales = local_scales(rng, evaluate, start, scales)[0]
+    found = filter(None, (plain, _conditional(rng, evaluate, start, scales, structure)))
+    return min(found, key=lambda x: (x.is_rough, x.divergence), default=None)
+
+
+def _laplace(evaluate: Evaluate, start: np.ndarray, scales: np.ndarray) -> Gaussian | None:
+    dense = Structure.dense(len(start))
+    local = settle(evaluate, dense, Local.of(dense, start, scales), _MAX_NEWTON_STEPS)
+    if not np.isfinite(local.log_mass):
+        return None
+    root = local.root[0]
+    return Gaussian(local.point, root, np.linalg.inv(root), local.log_volume)
+
+
+def _conditional(
+    rng: np.random.Generator,
+    evaluate: Evaluate,
+    start: np.ndarray,
+    scales: np.ndarray,
+    structure: Structure,
+) -> Approximation | None:
+    size = len(start)
+    marginal = nested.Marginal(evaluate, structure, Local.of(structure, start, scales))
+    frame = nested.fit_globals(marginal, scales) if marginal.best.change < 1 else None
+    if (fit := frame and nested.fit_locals(marginal, frame)) is None:
+        return None
+    fit = polishing.polish(rng, evaluate, size, fit)
+
+    def of_globals(u: jax.Array) -> Pool:
+        return polishing.probe(rng, evaluate, size, fit, u).marginal
+
+    inner = _fit_marginal(rng, of_globals, len(structure.global_rows), structure.num_drivers)
+    reference = FittedReference.blank(size)._replace(conditional=fit._replace(marginal=inner))
+    is_rough = polishing.misses_mass(rng, marginal, fit)
+    return Approximation(reference, _weigh(rng, evaluate, reference)[1], is_rough)
+
+
+def _fit_marginal(
+    rng: np.random.Generator, evaluate: Evaluate, size: int, num_drivers: int
+) -> FittedReference:
+    """Fit the density of the standardised globals. A scale has a longer tail than Newton sees."""
+    widths = np.where(np.arange(size) < num_drivers, _WIDTH_OF_DRIVERS, 1)
+    wide = Gaussian(0 * widths, np.diag(widths), np.diag(1 / widths), np.log(widths).sum())
+    start = _student(wide, _DEGREES_OF_GLOBALS)
+    reference = _refitted(rng, evaluate, start, 0).reference
+    assert reference.modes is not None and start.mixture is not None
+    spare = reference.modes.with_part(take(start.mixture.parts, 0), as_float(_SPARE_SHARE))
+    return pruned(reference._replace(modes=spare))
+
+
+def _student(gaussian: Gaussian, degrees: float) -> FittedReference:
+    blank = FittedReference.blank(len(gaussian.mean))
+    assert blank.mixture is not None
+    part = Student.like(jax.tree.map(as_float, gaussian), degrees)
+    return blank._replace(mixture=blank.mixture.with_part(part, as_float(1)))
+
+
+def _refitted(
+    rng: np.random.Generator, evaluate: Evaluate, reference: FittedReference, good: float
+) -> Approximation:
+    """Fit richer references to the weighted draws of all before, until the divergence is `good`."""
+    tried: list[Approximation] = []
+    drawn: list[Pool] = []
+    while True:
+        points, divergence = _weigh(rng, evaluate, reference)
+        tried.append(Approximation(reference, divergence, divergence > 2 * _GOOD_DIVERGENCE))
+        if len(tried) > _MAX_REFITS or not good < divergence < np.inf:
+            # Chance flatters a reference whose tails are too light.
+            return min(tried[::-1], key=lambda x: x.divergence / (1.5 if x is tried[-1] else 1))
+        drawn.append(points)
+        points = jax.tree.map(lambda *x: np.concatenate(x, axis=-1), *drawn)
+        mixed = weights.log_sum(np.stack([x.reference.evaluate(points.columns)[0] for x in tried]))
+        log_weights = _finite(points.logdensities - mixed[0])
+        # Clipped, the few heaviest cannot fill the pool with their copies.
+        clipped = np.minimum(log_weights, np.sort(log_weights)[-_MIN_DISTINCT])
+        reference = fit_reference(points.blend(_key(rng), points, clipped, as_float(1))).reference
+
+
+def _finite(log_weights: Any) -> Any:
+    return np.where(np.isfinite(log_weights), log_weights, -np.inf)
+
+
+def _weigh(
+    rng: np.random.Generator, evaluate: Evaluate, reference: FittedReference
+) -> tuple[Pool, float]:
+    """Return draws of the reference, and the divergence of the target from it."""
+    columns = reference.draw(Noise.of(_key(rng), _NUM_DRAWS))
+    points = jax.tree.map(as_float, evaluate(columns))
+    log_weights = _finite(points.logdensities - reference.evaluate(columns)[0])
+    logs = log_weights - weights.log_sum(log_weights)
+    divergence = np.sum(np.exp(logs) * logs, where=np.isfinite(logs)) + np.log(_NUM_DRAWS)
+    return points, divergence if np.isfinite(logs).any() else np.inf
+
+
+def _key(rng: np.random.Generator) -> Any:
+    return rng.integers(2**32, size=2, dtype=np.uint32)

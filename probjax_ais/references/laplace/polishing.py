@@ -1,0 +1,118 @@
+"""Improving and testing a `Conditional` by the scores at its own draws."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from probjax_ais._jax.arrays import add_at, as_float
+from probjax_ais.references.ascent import Evaluate
+from probjax_ais.references.conditional import Conditional
+from probjax_ais.references.laplace.nested import Marginal
+from probjax_ais.references.pool import Pool
+
+_MIN_STEPS, _MAX_STEPS, _MIN_PAIRS, _PAIRS_PER_FEATURE, _RIDGE = 4, 12, 128, 4, 0.1
+# In standard deviations of the drivers: how widely they are drawn, and how far they are tested.
+_WIDTH, _FAR = 2.0, 6.0
+# In nats: a tail this far down has no mass to speak of, and draws that fit worse miss it.
+_NEGLIGIBLE_DEPTH, _MAX_MISFIT, _NUM_TESTS = 5.0, 4.0, 6
+
+
+class Probe(NamedTuple):
+    """What two opposite draws of the locals show at each of n values of the globals.
+
+    Attributes:
+        marginal: A lower estimate of the log density of those values, and its scores.
+        mean_steps: Newton's step for the locals' mean, shape (m * b, n).
+        stretch_steps: Likewise for the log stretches, along each set of axes by itself.
+        misfits: Half the square of the error in the standardised scores, shape (n,).
+    """
+
+    marginal: Pool
+    mean_steps: np.ndarray
+    stretch_steps: list[np.ndarray]
+    misfits: np.ndarray
+
+
+def probe(
+    rng: np.random.Generator, evaluate: Evaluate, size: int, fit: Conditional, u: np.ndarray
+) -> Probe:
+    """Compare the target with `fit`, which has no marginal yet, at standardised globals `u`."""
+    count, is_used, u = u.shape[1], (fit.rows < size)[:, None], as_float(u)
+    z = as_float(rng.standard_normal((len(fit.means), count))) * is_used[len(u) :]
+    z = z.reshape(*fit.root.shape[:2], count)
+    columns = fit.place(np.hstack([u, u]), np.concatenate([z, -z], axis=-1), size)
+    points, (values, scores) = evaluate(columns), fit.evaluate(columns)
+    residuals = (points.scores - scores)[np.minimum(fit.rows, size - 1)] * is_used
+    forth, back = np.split(residuals / 2, 2, axis=1)
+    of_globals, of_locals = np.split(forth + back, [len(u)])
+    in_u = fit.frame.root.T @ of_globals + fit.through_features(u, fit.means.T @ of_locals)
+    logdensities = np.mean((points.logdensities - values).reshape(2, count), axis=0)
+
+    layers = list(zip(np.exp(fit.log_stretches(u)), [fit.root, *fit.turns], strict=True))
+    outputs, stretch_steps = [], []
+    for stretch, axes in layers[::-1]:
+        outputs.append(stretch * z)
+        z = axes @ outputs[-1]
+    even, odd = of_locals.reshape(z.shape), (forth - back)[len(u) :].reshape(z.shape)
+    for (stretch, axes), output in zip(layers, outputs[::-1], strict=True):
+        even, odd = axes.mT @ even, axes.mT @ odd
+        stretch_steps.append(np.clip(odd * output / 2, -1, 1).reshape(-1, count))
+        even, odd = stretch * even, stretch * odd
+    return Probe(
+        Pool(u, np.where(np.isfinite(logdensities), logdensities, -np.inf), in_u),
+        fit.stretched(u, even).reshape(-1, count),
+        stretch_steps,
+        np.sum(even**2 + odd**2, axis=(0, 1)) / 2,
+    )
+
+
+def polish(
+    rng: np.random.Generator, evaluate: Evaluate, size: int, fit: Conditional
+) -> Conditional:
+    """Regress Newton's steps on the features, until the misfit stops falling."""
+    count, last = max(_MIN_PAIRS, _PAIRS_PER_FEATURE * fit.means.shape[1]), np.inf
+    for index in range(_MAX_STEPS):
+        u = rng.standard_normal((len(fit.frame.mean), count))
+        u[: len(fit.slopes)] *= _WIDTH * rng.uniform(0.5, 1.5, count)
+        found, layer = probe(rng, evaluate, size, fit, u), index % len(fit.slopes)
+        heights = found.marginal.logdensities
+        is_sound = np.isfinite(heights + found.misfits)
+        if is_sound.mean() < 0.5:
+            break
+        # Points count less where there is little mass, or where one step would go astray.
+        depths = np.maximum(np.quantile(heights[is_sound], 0.75) - heights[is_sound], 0)
+        shares, features = (1 + depths / 4) ** -3, fit.features(u)[:, is_sound]
+        for_means = _regress(found.mean_steps[:, is_sound], features, shares)
+        steps = found.stretch_steps[layer][:, is_sound]
+        for_slopes = _regress(steps, features[: fit.slopes.shape[2]], shares)
+        fit = fit._replace(
+            means=fit.means + for_means, slopes=add_at(fit.slopes, layer, for_slopes)
+        )
+        misfit = np.average(found.misfits[is_sound], weights=shares)
+        if index + 1 >= max(_MIN_STEPS, len(fit.slopes)) and misfit > 0.85 * last:
+            break
+        last = misfit
+    return fit
+
+
+def _regress(responses: np.ndarray, features: np.ndarray, shares: np.ndarray) -> np.ndarray:
+    gram = (shares * features) @ features.T + _RIDGE * np.eye(len(features))
+    return responses @ as_float(np.linalg.solve(gram, shares * features)).T
+
+
+def misses_mass(rng: np.random.Generator, marginal: Marginal, fit: Conditional) -> bool:
+    """Whether the globals have mass at the nearest places where the locals fit badly."""
+    u, num_drivers = np.zeros((len(fit.frame.mean), _MIN_PAIRS)), len(fit.slopes)
+    directions = rng.standard_normal((num_drivers, _MIN_PAIRS))
+    u[:num_drivers] = (
+        directions / np.linalg.norm(directions, axis=0) * np.linspace(0, _FAR, _MIN_PAIRS)
+    )
+    found = probe(rng, marginal.evaluate, len(marginal.best.point), fit, u)
+    heights, is_central = found.marginal.logdensities, np.arange(_MIN_PAIRS) < _MIN_PAIRS / 8
+    is_bad = ~(found.misfits < _MAX_MISFIT + 2 * np.median(found.misfits[is_central]))
+    estimates, peak = heights - np.median(heights[is_central]), marginal.best.log_mass
+    for index in np.flatnonzero(is_bad)[:_NUM_TESTS]:
+        exact = marginal.solve(fit.frame.place(u[:, [index]])[:, 0]).log_mass - peak
+        if exact > max(-_NEGLIGIBLE_DEPTH, estimates[index] + _MAX_MISFIT / 2):
+            return True
+    return False

@@ -1,0 +1,136 @@
+"""Finding the few coordinates that change the curvature of the rest, and which of the rest meet."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from probjax_ais.references.ascent import Evaluate
+from probjax_ais.references.student import Gaussian
+
+_MAX_DRIVERS = 6
+# A driver's score has at least this share of its variance beyond what is linear in the position.
+_MIN_CURVED_SHARE = 0.004
+_NUM_PAIRS, _MAX_ROUNDS = 16, 12
+# In nats. Log weights that spread no more than this need no further driver.
+_GOOD_SPREAD = 0.5
+# Globals cost a solve each, and pay only if they leave blocks that are much smaller than the whole.
+_MAX_GLOBALS, _MIN_BLOCKS = 32, 8
+
+
+class Structure(NamedTuple):
+    """Which coordinates are global, the drivers first, and the blocks of the others.
+
+    Attributes:
+        blocks: Shape (m, b), with d in the spare places.
+    """
+
+    global_rows: np.ndarray
+    num_drivers: int
+    blocks: np.ndarray
+
+    @classmethod
+    def dense(cls, size: int) -> "Structure":
+        """Return one block of all the coordinates."""
+        return cls(np.arange(0), 0, np.arange(size)[None])
+
+
+def local_scales(
+    rng: np.random.Generator, evaluate: Evaluate, point: np.ndarray, guess: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return each coordinate's width given all the others, and the curved share of its score."""
+    scales, shares = guess, np.zeros_like(guess)
+    for _ in range(_MAX_ROUNDS):
+        offsets = scales[:, None] * rng.standard_normal((len(point), _NUM_PAIRS))
+        points = evaluate(point[:, None] + np.hstack([offsets, -offsets]))
+        is_sound = np.isfinite(points.logdensities).reshape(2, -1).all(axis=0)
+        if is_sound.mean() < 0.75:
+            scales = scales / 8
+            continue
+        forth, back = (x[:, is_sound] for x in np.split(scales[:, None] * points.scores, 2, axis=1))
+        odd, even = np.mean((forth - back) ** 2, axis=1) / 4, np.var(forth + back, axis=1) / 4
+        factors = np.clip((odd + even) ** -0.25, 1e-3, 4)
+        scales, shares = np.minimum(scales * factors, 10 * guess), even / (1 + odd + even)
+        if np.all(np.abs(np.log(factors)) < 0.5):
+            break
+    return scales, np.nan_to_num(shares)
+
+
+def find_structure(
+    evaluate: Evaluate, point: np.ndarray, scales: np.ndarray, shares: np.ndarray
+) -> Structure:
+    """Make globals of the drivers, and of any few others that join the rest into one block.
+
+    Two coordinates meet if moving one changes any bit of the other's score at a typical `point`.
+    A driver meets many, and its curved share stands out.
+    """
+    size = len(point)
+    scores = evaluate(point[:, None] + np.hstack([np.diag(scales), np.zeros((size, 1))])).scores
+    meets = scores[:, :-1] != scores[:, -1:]
+    meets |= meets.T | np.eye(size, dtype=bool)
+    degrees = meets.sum(axis=0).astype(float)
+    merits = np.where(4 * degrees >= degrees.max(), shares, 0)
+    drivers = np.argsort(-merits)[: min(_MAX_DRIVERS, size // 3)]
+    drivers = drivers[merits[drivers] > max(_MIN_CURVED_SHARE, 3 * np.median(shares))]
+    if not len(drivers):
+        return Structure.dense(size)
+    degrees[drivers] = np.inf
+    order = np.concatenate([drivers, np.argsort(-degrees, kind="stable")[len(drivers) :]])
+    for count in range(len(drivers), min(_MAX_GLOBALS, size // 4) + 1):
+        rest = order[count:]
+        if _MIN_BLOCKS * (degrees[rest[0]] - count) <= len(rest):
+            groups = _components(meets[np.ix_(rest, rest)])
+            if _MIN_BLOCKS * max(map(len, groups)) <= len(rest):
+                return Structure(
+                    order[:count], len(drivers), _packed([rest[x] for x in groups], size)
+                )
+    return Structure(drivers, len(drivers), np.sort(order[len(drivers) :])[None])
+
+
+def drivers_given(
+    rng: np.random.Generator, evaluate: Evaluate, gaussian: Gaussian, shares: np.ndarray
+) -> Structure:
+    """Fix coordinates one by one, each time that which leaves the rest most like `gaussian`.
+
+    This sees curved ridges, which no step along one coordinate follows. It takes d times as long.
+    """
+    size, drivers = len(gaussian.mean), list[int]()
+    normals = rng.standard_normal((size, _NUM_PAIRS))
+    normals = np.hstack([normals, -normals])
+
+    def misfit(fixed: list[int]) -> float:
+        axes = np.linalg.qr(gaussian.root[fixed].T)[0]
+        z = normals - axes @ (axes.T @ normals)
+        ratios = evaluate(gaussian.place(z)).logdensities + np.sum(z**2, axis=0) / 2
+        return np.nan_to_num(np.ptp(np.quantile(ratios, [0.2, 0.8])), nan=np.inf)
+
+    least = np.inf
+    while len(drivers) < max(min(_MAX_DRIVERS, size // 3), 1) and least > _GOOD_SPREAD:
+        misfits = np.array([np.inf if x in drivers else misfit([*drivers, x]) for x in range(size)])
+        # Either factor of a product would do, but a scale's effect is the smoother.
+        least, merits = misfits.min(), np.where(misfits <= 1.5 * misfits.min(), shares, -1)
+        merits[drivers] = -2
+        drivers.append(int(np.argmax(merits)))
+    return Structure(np.array(drivers), len(drivers), np.delete(np.arange(size), drivers)[None])
+
+
+def _components(meets: np.ndarray) -> list[np.ndarray]:
+    """Return the connected sets of a symmetric graph."""
+    is_left, groups = np.ones(len(meets), bool), []
+    while is_left.any():
+        members = newest = np.array([np.argmax(is_left)])
+        while len(newest):
+            is_left[newest] = False
+            newest = np.flatnonzero(meets[newest].any(axis=0) & is_left)
+            members = np.append(members, newest)
+        groups.append(members)
+    return groups
+
+
+def _packed(groups: list[np.ndarray], spare: int) -> np.ndarray:
+    """Fill rows as long as the largest group with whole groups."""
+    width, rows = max(map(len, groups)), [np.arange(0)]
+    for group in sorted(groups, key=len):
+        if len(rows[-1]) + len(group) > width:
+            rows.append(np.arange(0))
+        rows[-1] = np.append(rows[-1], group)
+    return np.array([np.append(row, np.full(width - len(row), spare)) for row in rows])
