@@ -12,10 +12,53 @@ from probjax_ais.diagnostics.runs import Run, as_runs, pooled_evidence
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["evidence", "reranking", "stages", "weights"]
+__all__ = ["corner", "evidence", "reranking", "stages", "weights"]
 
 _LABELS = {"ess": "ESS, as a fraction", "acceptance_rate": "acceptance rate"}
-_STDERRS, _LEAST_DECADE, _MAX_ROWS = 1.96, -3, 30
+_STDERRS, _LEAST_DECADE, _MAX_ROWS, _MAX_CORNER_SIZE = 1.96, -3, 30, 16
+
+
+def corner(
+    result: Any, model: Any = None, var_names: Sequence[str] | None = None, **options: Any
+) -> "Figure":
+    """Plot the draws of each pair of coordinates, with each marginal. It needs ArviZ too.
+
+    Args:
+        result: As for `interop.to_arviz`, or what that returned.
+        model: Likewise.
+        var_names: The variables to show, with up to 16 coordinates in all. By default, all.
+        **options: Others of `arviz.plot_pair`, such as `coords`.
+    """
+    import arviz
+    import matplotlib
+
+    from probjax_ais.interop import to_arviz
+
+    data = result if hasattr(result, "posterior") else to_arviz(result, model)
+    shown = data.posterior.to_dataset().sel(options.get("coords") or {})
+    names = (
+        list(shown)
+        if var_names is None
+        else [var_names]
+        if isinstance(var_names, str)
+        else var_names
+    )
+    size = sum(shown[name][0, 0].size for name in names)
+    if not 2 <= size <= _MAX_CORNER_SIZE:
+        raise ValueError(
+            f"A corner plot shows 2 to {_MAX_CORNER_SIZE} coordinates, but these have {size}. "
+            f"Choose var_names among {list(shown)}."
+        )
+    options.setdefault("figure_kwargs", {"figsize": (1.9 * size + 1,) * 2, "layout": "constrained"})
+    with (
+        arviz.rc_context({"plot.max_subplots": size**2}),
+        matplotlib.rc_context({"text.parse_math": False}),
+    ):
+        return (
+            arviz.plot_pair(data, var_names=names, backend="matplotlib", **options)
+            .viz["figure"]
+            .item()
+        )
 
 
 def stages(result: Any) -> "Figure":

@@ -47,7 +47,7 @@ TYPES = {
     ),
     "conditional_gaussian": (
         "references.conditional:Conditional",
-        "rows frame marginal means slopes turns root inverse_root log_volume",
+        "rows frame marginal means slopes turns root inverse_root power log_peak",
     ),
     "hierarchy": ("references.hierarchy:Hierarchy", "drivers driver_means rates precisions pulls"),
     "basis": ("references.hierarchy:Basis", "gaussian is_used"),
@@ -133,6 +133,7 @@ TYPES = {
     "slice_sampler": ("moves.slice:SliceSampler", "dense"),
     "discrete_gibbs": ("moves.site_by_site:Gibbs", "num_categories"),
     "discrete_metropolis": ("moves.site_by_site:SiteMetropolis", "num_categories"),
+    "integer_walk": ("moves.site_by_site:IntegerWalk", ""),
     "locally_balanced": ("moves.locally_balanced:LocallyBalanced", "num_categories use_gradient"),
     "cycle": ("moves.cycle:Cycle", "moves=parts"),
     "blocks": ("moves.blocks:Blocks", "moves=parts blocks"),
@@ -215,7 +216,7 @@ WRAPPERS = {
     "densities.paths:FunctionPath": "function",
     "moves.mapped:MappedMove": "move",
     "diffusion.schedules:_Own": "code",
-    "interop.numpyro_model:NumPyroModel": "_program",
+    "interop.numpyro_model:NumPyroModel": "program",
     "moves.composed:_Tuner": "adaptors",
     "interop.blackjax_move:BlackjaxMove": "move",
 }

@@ -32,7 +32,7 @@ from probjax_ais.core.recording import Call, Recording, Signature
 
 # Programs are kept while they have this many equations in all. Each takes about 10 kB, compiled.
 _MAX_EQUATIONS, _OVERHEAD_IN_EQUATIONS = 50_000, 200
-_LIGHT_OPTIMIZATION = {"xla_backend_optimization_level": 1}
+_EFFORT = "xla_backend_optimization_level"
 
 
 @dataclasses.dataclass(eq=False)
@@ -111,10 +111,11 @@ def compiled[Function: Callable[..., Any]](
     static_argnums: int | tuple[int, ...] = (),
     donate_argnums: int | None = None,
     keep_unused: bool = False,
+    effort: int | None = None,
 ) -> Function:
-    """Compile a module-level function, whose arguments may hold `Code`."""
+    """Compile a module-level function, whose arguments may hold `Code`; see `call_often`."""
     fixed = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
-    options = _Options(function, fixed, donate_argnums, keep_unused)
+    options = _Options(function, fixed, donate_argnums, keep_unused, effort)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
@@ -134,17 +135,17 @@ def compiled[Function: Callable[..., Any]](
 
 
 def call_often(
-    function: Callable[..., Any], first: PyTree, *arrays: PyTree, optimize: bool = True
+    function: Callable[..., Any], first: PyTree, *arrays: PyTree, effort: int | None = None
 ) -> Any:
     """Call `compiled(function)` from the host, sooner if `first` has been seen in this snapshot.
 
-    Without `optimize`, LLVM skips its slowest passes.
+    With an `effort` of 1 LLVM skips its slowest passes, and with 0 nearly all.
     """
-    return _fetch(compile_ahead(function, first, *arrays, optimize=optimize)())
+    return _fetch(compile_ahead(function, first, *arrays, effort=effort)())
 
 
 def compile_ahead(
-    function: Callable[..., Any], first: PyTree, *arrays: PyTree, optimize: bool = True
+    function: Callable[..., Any], first: PyTree, *arrays: PyTree, effort: int | None = None
 ) -> Callable[[], Any]:
     """Let another thread compile for `call_often`, and return what would wait and make the call."""
     leaves, structure = jax.tree.flatten(arrays)
@@ -152,7 +153,7 @@ def compile_ahead(
     assert _snapshot.traces is not None
     if key not in _snapshot.traces:
         with on_host(False):
-            run, inputs, _ = _prepare(_Options(function, optimize=optimize), (first, *arrays))
+            run, inputs, _ = _prepare(_Options(function, effort=effort), (first, *arrays))
         inputs, start = jax.device_put(inputs), len(Signature.of(recording.with_slots(first)[0])[1])
         before, after = inputs[:start], inputs[start + len(leaves) :]
         job = _compilers.submit(cast(Any, run).lower(*before, *leaves, *after).compile)
@@ -166,7 +167,7 @@ class _Options(NamedTuple):
     static_argnums: tuple[int, ...] = ()
     donate_argnums: int | None = None
     keep_unused: bool = False
-    optimize: bool = True
+    effort: int | None = None
 
 
 def _prepare(
@@ -250,7 +251,7 @@ def _record(options: _Options, signature: Signature, stage: Callable[[Call], Sta
             function,
             donate_argnums=donated,
             keep_unused=options.keep_unused,
-            compiler_options=None if options.optimize else _LIGHT_OPTIMIZATION,
+            compiler_options=None if options.effort is None else {_EFFORT: options.effort},
         )
     return _Program(
         calls,

@@ -71,6 +71,8 @@ class Law:
     user_sample: Code
     supports: tuple[Support | None, ...]
     skeleton: Skeleton | None = static()
+    # For the sampler. With more, its generators compile ten times as long and run no faster.
+    effort: int = static(default=1)
 
     def __call__(self, free: PyTree) -> jax.Array:
         position, log_volume = self.constrain(free)
@@ -81,12 +83,13 @@ class Law:
         words = noise.bits(2)
         if not is_host():
             return _sample(self.user_sample, words)
-        # JAX's generators take up to ten times as long to compile in full, and run no faster.
-        return call_often(_sample, self.user_sample, words, optimize=False)
+        return call_often(_sample, self.user_sample, words, effort=self.effort)
 
     def compile_ahead(self, width: int) -> None:
         """Start compiling what `sample` needs on the host."""
-        compile_ahead(_sample, self.user_sample, np.zeros((2, width), np.uint32), optimize=False)
+        compile_ahead(
+            _sample, self.user_sample, np.zeros((2, width), np.uint32), effort=self.effort
+        )
 
     def draw(self, noise: Noise) -> PyTree:
         """Likewise, unconstrained: NaN where they lie outside a declared support."""

@@ -31,9 +31,10 @@ from probjax_ais.core.status import has_failed
 from probjax_ais.densities.density import LogDensity
 from probjax_ais.densities.unconstrained import Reference
 from probjax_ais.inference import driver, widening
+from probjax_ais.inference.advice import advice_for
+from probjax_ais.inference.completing import completed_result
 from probjax_ais.inference.mistakes import with_usage
 from probjax_ais.inference.plan import Plan
-from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.request import Request, examine
 from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.moves.ensemble import Move
@@ -91,6 +92,7 @@ def infer(
             bounds are found without them. A `prior` of NumPyro distributions brings its own.
             A move of yours or of BlackJAX sees your own coordinates, and ignores these.
         move: Any move, in place of the default: HMC, or `pcn` if there is no usable gradient.
+            The discrete sites of a NumPyro model are summed out, or else get moves of their own.
             With one of your own, the runs start from the prior unless it has `any_path=True`.
         reference: A density of your own to anneal from. A fitted one replaces it only if it
             is clearly better.
@@ -99,7 +101,7 @@ def infer(
         num_particles: The size of a pilot's population, and of each batch of runs.
         batch_size: Evaluate the model at no more than this many particles at once. By
             default, as many as keep its largest array within 2**23 entries.
-        on_nan: Whether a NaN likelihood at a draw is a failure or counts as zero.
+        on_nan: Whether a NaN likelihood near the posterior is a failure or counts as zero.
         mesh: Devices to share each batch of `num_particles`.
         progress: Whether to show a progress bar. By default, one appears after a few seconds
             in a terminal or a notebook, outside any trace.
@@ -117,14 +119,22 @@ def infer(
     """
     key = check_key(key)
     size = check_budget(tolerance, max_evaluations, num_particles, plan)
-    packed_prior = pack_function("logprior", logprior)
-    if support is None and isinstance(logprior, JointDensity):
-        support = logprior.support
+    functions, advice = (
+        (logprior, loglikelihood, sample_prior),
+        advice_for(logprior, loglikelihood, sample_prior),
+    )
+    support = advice.support if support is None else support
+    collapsed = advice.collapse() if move is None and reference is None else None
+    if collapsed is not None:
+        functions = collapsed.functions
+    elif move is None:
+        move = advice.move
     request = Request(
-        logprior=packed_prior,
-        loglikelihood=pack_function("loglikelihood", loglikelihood),
-        sample_prior=pack_function("sample_prior", sample_prior),
+        logprior=pack_function("logprior", functions[0]),
+        loglikelihood=pack_function("loglikelihood", functions[1]),
+        sample_prior=pack_function("sample_prior", functions[2]),
         support=Packed.of(support),
+        is_normalised=advice.is_normalised and support is advice.support,
         move=None if move is None else as_population_move(move),
         reference=None if reference is None else pack_reference(reference),
         num_particles=size,
@@ -143,7 +153,13 @@ def infer(
         arguments |= {"tolerance": limits[0], "num_draws": num_draws, "num_particles": size}
         arguments |= {"on_nan": on_nan, "move": move, "reference": own}
         folder = _Folder(checkpoint, checkpoint_seconds, arguments)
-    solve = partial(_solve, placement.spread(place, words_of(key)), place, style)
+    words = placement.spread(place, words_of(key))
+
+    def solve(request: Request, wishes: driver.Wishes, folder: _Folder | None) -> Inference:
+        result = _solve(words, place, style, request, wishes, folder)
+        if collapsed is None:
+            return result
+        return completed_result(words, pack(collapsed.complete), support, result)
 
     def solve_wide(budget: float) -> Inference:
         sample = pack(Partial(widening.draw_wide, request.sample_prior))

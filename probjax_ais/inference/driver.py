@@ -40,7 +40,7 @@ from probjax_ais.inference.stages.masses import Mass
 from probjax_ais.inference.stages.setup import Sample
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population.noise import fork
-from probjax_ais.references.fitted import completed
+from probjax_ais.references.fitted import completed, conditional_of, with_conditional
 from probjax_ais.tempering.schedule import Schedule
 
 # At this tolerance or below, the weights are worth at least `num_draws` equal ones.
@@ -184,6 +184,7 @@ def advance(config: Config, state: State, allowance: ArrayLike) -> tuple[State, 
             own = own_mass and Mass.of(own_mass, goal)
             aim = select(is_mass, mass_goal, masses.goal_given(goal, Mass.of(waiting, goal), own))
             is_due = is_mass & waiting.is_at(Stage.EXPLORE) & current.is_at(Stage.DONE)
+            is_due &= not problem.is_normalised
             current = select(is_due, masses.begin(config.prior, current), current)
         target = dataclasses.replace(problem, has_likelihood=~is_mass)
         current = play(fork(config.key, task), target, aim, current, allowance, pauses)
@@ -274,10 +275,13 @@ def _at(state: Estimation, frozen: Round | None) -> Estimation:
 
 def _checked(plan: Plan, first: Estimation, problem: Problem) -> Plan:
     plan = completed(plan)
-    ours, theirs = jax.tree.map(lambda x: (x.shape, x.dtype), (first.route, plan.posterior.route))
+    routes = first.route, with_conditional(plan.posterior.route, None)
+    ours, theirs = jax.tree.map(lambda x: (x.shape, x.dtype), routes)
     if ours != theirs or (plan.reference_mass is None) != (problem.own is None):
         raise ValueError(
             "plan does not fit this call. Pass the plan of one result, with particles of the "
             "same shapes and dtypes and the same move, support and reference that made it."
         )
+    if not is_host():
+        plan = with_conditional(plan, conditional_of(plan.posterior.route.source.fitted))
     return jax.tree.map(xp.asarray, plan)

@@ -26,8 +26,8 @@ from probjax_ais.densities.density import LogDensity
 from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.densities.unconstrained import Reference
 from probjax_ais.inference import widening
+from probjax_ais.inference.advice import advice_for
 from probjax_ais.inference.api import check_budget, infer, pack_reference
-from probjax_ais.inference.priors import JointDensity
 from probjax_ais.inference.result import Inference
 from probjax_ais.io.carries import pace_with_checkpoints
 from probjax_ais.io.checkpoints import Call, Checkpoints, Probe
@@ -211,8 +211,8 @@ def map_problems(
     arguments = {name: x for name, x in options.items() if name not in _UNCHECKED}
     arguments |= {"key": key, "logprior": logprior, "loglikelihood": loglikelihood}
     arguments |= {"sample_prior": sample_prior}
-    if options.get("support") is None and isinstance(logprior, JointDensity):
-        options["support"] = logprior.support
+    if options.get("support") is None:
+        options["support"] = advice_for(logprior, loglikelihood, sample_prior).support
     counts = tuple((name, options.pop(name)) for name in _COUNTS if name in options)
     size = count(datasets, "datasets")
     chunk_size = min(check_count("chunk_size", chunk_size), size) * getattr(mesh, "size", 1)

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from probjax_ais._jax import control
-from probjax_ais._jax.arrays import as_float, is_host, xp
+from probjax_ais._jax import control, solvers
+from probjax_ais._jax.arrays import as_float, is_host, set_at, xp
 from probjax_ais.core import bar
 from probjax_ais.core.compilation import call_often, compile_ahead
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.densities.batch import Batch, Columns, Evaluation, Rows
+from probjax_ais.densities.batch import Batch, Columns, Evaluation, Rows, Term
 from probjax_ais.densities.density import Density, has_reverse_mode
 from probjax_ais.densities.posterior import PosteriorPath, PowerTarget
 from probjax_ais.densities.rounding import evaluate_perturbed, rounding_error
@@ -31,6 +31,9 @@ _CHEAP_ENTRIES = 2**20
 _WORK_OF_CALL, _MIN_WIDTH = 2**20, 32
 # A pole of power a - 1 holds 1 / a times the mass that draws show at the last number before it.
 _MASS_BEYOND_EDGE = 7.0
+# The turns that a solver gets at first, and their factor for the particles that it did not finish.
+# It has failed on those that need that factor more than most do. A trace cannot put any aside.
+_FIRST_TURNS, _PATIENCE, _MAX_TRACED_TURNS = 2**8, 2**6, 2**20
 
 
 class Profile(NamedTuple):
@@ -43,6 +46,7 @@ class Profile(NamedTuple):
         has_reverse_mode: Whether its gradient is wanted, and JAX can compute it.
         is_cheap: Whether one program, with the gradient, should serve every purpose.
         num_operations: A rough cost of one evaluation.
+        has_solver: Whether it has a loop that may take far longer on some particles.
     """
 
     num_particles: int
@@ -51,6 +55,7 @@ class Profile(NamedTuple):
     has_reverse_mode: bool
     is_cheap: bool
     num_operations: int
+    has_solver: bool
 
     @classmethod
     def of(
@@ -82,6 +87,7 @@ class Profile(NamedTuple):
             has_gradient,
             entries * width <= _CHEAP_ENTRIES,
             num_operations,
+            solvers.has_solver(jax.make_jaxpr(logposterior)(position)),
         )
 
 
@@ -107,21 +113,43 @@ class Model:
         """Return a population in the coordinates of `path`."""
         return particles if self.box is None else self.box.constrain(particles)
 
-    def evaluate(self, batch: Batch, anchor: PyTree, has_likelihood: ArrayLike) -> Evaluation:
+    def evaluate(
+        self, batch: Batch, anchor: PyTree, has_likelihood: ArrayLike, is_hurried: bool = False
+    ) -> Evaluation:
         """Return the log prior and the log-likelihood, which is zero unless `has_likelihood`.
 
-        The likelihood sees `anchor` in place of any particle outside the prior's support.
+        The likelihood sees `anchor` in place of any particle outside the prior's support. Those on
+        which a solver crawls are put aside for a later batch; if `is_hurried`, a few get NaN.
         """
-        if self.box is not None and self.inside is not None:
-            batch = batch.as_columns() if isinstance(batch, Rows) else batch
-            assert isinstance(batch, Columns)
-            return self.box.evaluate(
-                partial(self.inside.evaluate, has_likelihood=has_likelihood), batch
-            )
-        if not is_host():
-            return _Terms(jnp.ones(()), self.path, anchor, has_likelihood).evaluate(batch)
+        if self.box is None and not is_host():
+            return _terms(self, batch, anchor, has_likelihood, _MAX_TRACED_TURNS)
         batch = batch.as_columns() if isinstance(batch, Rows) else batch
         assert isinstance(batch, Columns)
+        if self.box is not None and self.inside is not None:
+            inside = partial(
+                self.inside.evaluate, has_likelihood=has_likelihood, is_hurried=is_hurried
+            )
+            return self.box.evaluate(inside, batch)
+
+        count, max_turns = batch.matrix.shape[1], _FIRST_TURNS
+        found = self._call(batch, anchor, has_likelihood, max_turns)
+        while self.profile.has_solver and max_turns < _MAX_TRACED_TURNS:
+            late = np.flatnonzero(
+                np.isnan(sum(x.sum(0) for x in found.gradients) + found.values[1])
+            )
+            are_few, max_turns = 2 * len(late) < count, _PATIENCE * max_turns
+            if not len(late) or (are_few and is_hurried):
+                break
+            again = self._call(batch.at(batch.matrix[:, late]), anchor, has_likelihood, max_turns)
+            found = jax.tree.map(partial(_with_columns, late), found, again)
+            if are_few:
+                break
+        bar.tick(count if has_likelihood else 0)
+        return found
+
+    def _call(
+        self, batch: Columns, anchor: PyTree, has_likelihood: ArrayLike, max_turns: int
+    ) -> Evaluation:
         width, count = self.profile.width, batch.matrix.shape[1]
         shares_program = self.profile.is_cheap and self.profile.has_reverse_mode
         wider = dataclasses.replace(batch, with_gradients=batch.with_gradients or shares_program)
@@ -130,12 +158,13 @@ class Model:
             end = start + width
             places = slice(start, end) if end <= count else np.arange(start, end) % count
             part = wider.at(batch.matrix[:, places].astype(batch.layout.dtype, copy=False))
-            return call_often(Model.evaluate, self, part, anchor, np.bool_(has_likelihood))
+            return call_often(
+                _terms, self, part, anchor, np.bool_(has_likelihood), np.int32(max_turns)
+            )
 
         parts = list(map(evaluate_from, range(0, count, width)))
         if count != width:
             parts = [jax.tree.map(lambda *x: np.concatenate(x, -1)[..., :count], *parts)]
-        bar.tick(count if has_likelihood else 0)
         return parts[0] if batch.with_gradients else Evaluation(parts[0].values)
 
     def compile_ahead(self, anchor: PyTree) -> None:
@@ -143,15 +172,15 @@ class Model:
         layout, profile = Layout.of_one(anchor), self.profile
         matrix = xp.zeros((layout.size, profile.width), layout.dtype)
         batch = Columns(matrix, layout, profile.has_reverse_mode, profile.batch_size)
+        compile_ahead(_terms, self, batch, anchor, np.True_, np.int32(0))
         self.prior.compile_ahead(profile.num_particles)
-        compile_ahead(Model.evaluate, self, batch, anchor, np.True_)
-        compile_ahead(_perturbed, self, batch.particles, optimize=False)
+        compile_ahead(_perturbed, self, batch.particles, effort=0)
 
     def rounding_error(self, draws: PyTree, loglikelihoods: jax.Array) -> jax.Array:
         """Return the typical error of rounding in the log posterior, at one batch of its draws."""
         places = np.arange(self.profile.width) % len(loglikelihoods)
         draws, loglikelihoods = take((draws, loglikelihoods), places)
-        call = partial(call_often, _perturbed, optimize=False) if is_host() else _perturbed
+        call = partial(call_often, _perturbed, effort=0) if is_host() else _perturbed
         logpriors, perturbed = call(self.inside or self, self.on_path(draws))
         return rounding_error(logpriors + loglikelihoods, perturbed)
 
@@ -165,6 +194,17 @@ class Model:
         return as_float(_MASS_BEYOND_EDGE * sum(counts) / count)
 
 
+def _terms(
+    model: Model, batch: Batch, anchor: PyTree, has_likelihood: ArrayLike, max_turns: ArrayLike
+) -> Evaluation:
+    limit = max_turns if model.profile.has_solver else None
+    return _Terms(jnp.ones(()), model.path, anchor, has_likelihood, limit).evaluate(batch)
+
+
+def _with_columns(places: np.ndarray, array: jax.Array, columns: jax.Array) -> jax.Array:
+    return set_at(array, (..., places), columns)
+
+
 def _perturbed(model: Model, draws: PyTree) -> tuple[jax.Array, jax.Array]:
     """Return the log prior, and the log posterior under other rounding errors."""
     target, batch_size = model.path.at(jnp.ones(()), None), model.profile.batch_size
@@ -175,9 +215,20 @@ def _perturbed(model: Model, draws: PyTree) -> tuple[jax.Array, jax.Array]:
 @pytree_dataclass
 class _Terms(PowerTarget):
     has_likelihood: Any
+    max_turns: Any
 
     def _evaluate_likelihood(self, batch: Batch) -> Evaluation:
         def nothing() -> Evaluation:
             return jax.tree.map(jnp.zeros_like, batch.evaluate(self.logprior))
 
-        return control.cond(self.has_likelihood, lambda: batch.evaluate(self.terms[1]), nothing)
+        def limited(term: Term) -> Any:
+            return solvers.with_limit(term, self.max_turns)
+
+        def something() -> Evaluation:
+            if self.max_turns is None:
+                return batch.evaluate(self.terms[1])
+            if getattr(batch, "with_gradients", False):
+                return batch.evaluate(self.terms[1], lambda term: limited(jax.value_and_grad(term)))
+            return batch.evaluate(limited(self.terms[1]))
+
+        return control.cond(self.has_likelihood, something, nothing)

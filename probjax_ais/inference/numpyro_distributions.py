@@ -50,7 +50,7 @@ def with_validation(distribution: Any) -> Any:
 
 def unwrapped(distribution: Any) -> Any:
     """Return the distribution inside any `expand`, `to_event` and `mask`."""
-    while _family(distribution) in ("ExpandedDistribution", "Independent", "MaskedDistribution"):
+    while family(distribution) in ("ExpandedDistribution", "Independent", "MaskedDistribution"):
         distribution = distribution.base_dist
     return distribution
 
@@ -58,10 +58,12 @@ def unwrapped(distribution: Any) -> Any:
 def is_ordinary(distribution: Any) -> bool:
     """Whether its parameters show that float32 resolves its draws, so none need be compiled."""
     base = unwrapped(distribution)
-    if (test := _ORDINARY.get(_family(base))) is None:
+    if (test := _ORDINARY.get(family(base))) is None:
         return False
     parameters = base.get_args()
-    is_bounded = _family(base) in ("Beta", "Uniform")
+    if family(base) == "LeftTruncatedDistribution" and family(base.base_dist) == "Normal":
+        parameters = {"low": base.low, **base.base_dist.get_args()}
+    is_bounded = family(base) in ("Beta", "Uniform")
     if is_traced(parameters) or (
         is_bounded and math.prod(distribution.shape()) > _MAX_BOUNDED_ENTRIES
     ):
@@ -69,7 +71,14 @@ def is_ordinary(distribution: Any) -> bool:
     return bool(np.all(test(**{name: np.asarray(x, float) for name, x in parameters.items()})))
 
 
-def _family(distribution: Any) -> str:
+def is_normalised(distribution: Any) -> bool:
+    """Whether its density is known to be that of its draws, over the whole of its support."""
+    base = unwrapped(distribution)
+    return family(base) in _NORMALISED and "support" not in vars(base)
+
+
+def family(distribution: Any) -> str:
+    """Return the name of one of NumPyro's own classes, and "" for any other."""
     kind = type(distribution)
     return kind.__name__ if kind.__module__.startswith("numpyro.distributions.") else ""
 
@@ -104,4 +113,14 @@ _ORDINARY: dict[str, Callable[..., np.ndarray]] = {
         _within(1, both["concentration0"], 20) & _within(1, both["concentration1"], 20)
     ),
     "Dirichlet": _is_shape,
+    "LKJCholesky": lambda concentration: _within(1, concentration, 1e4),
+    "LeftTruncatedDistribution": lambda low=np.nan, loc=np.nan, scale=np.nan: (
+        _is_wide(loc, scale) & _is_wide(low, scale) & (low < loc + 3 * scale)
+    ),
 }
+_NORMALISED = frozenset(
+    """BernoulliLogits BernoulliProbs Beta BinomialLogits BinomialProbs CategoricalLogits
+    CategoricalProbs Cauchy Dirichlet DiscreteUniform Exponential Gamma GaussianRandomWalk
+    HalfCauchy HalfNormal InverseGamma LKJCholesky Laplace LeftTruncatedDistribution LogNormal
+    Logistic MultivariateNormal Normal StudentT TwoSidedTruncatedDistribution Uniform""".split()  # noqa: SIM905
+)

@@ -117,6 +117,7 @@ class Outcome(NamedTuple):
         may_repair: Whether its runs started from a reference that was fitted to an exploration.
         has_uncovered: Whether a run from the prior ended where these runs never went.
         lacks_modes: Whether the search has found a mode that these runs could not reach.
+        has_nan: Whether the prior has NaN that the user did not allow, so that it cannot serve.
     """
 
     order: Order
@@ -129,6 +130,7 @@ class Outcome(NamedTuple):
     may_repair: jax.Array
     has_uncovered: jax.Array
     lacks_modes: jax.Array
+    has_nan: ArrayLike
     has_likelihood: ArrayLike
     has_own_reference: bool
     num_particles: int
@@ -259,7 +261,7 @@ def _needs_pilot(
     is_repeat = (history.num_explorations > 0) | last.has_own_reference
     is_unrefined = ~from_prior & (history.first_misfit > -xp.inf) & last.has_likelihood
     is_rough = is_unrefined & (xp.maximum(history.first_misfit, variance) > _ROUGH_VARIANCE)
-    was_planned = is_repeat & (stage == Stage.PROBE)
+    was_planned = (is_repeat & (stage == Stage.PROBE)) | (from_prior & last.has_nan)
     return was_planned | (is_rough & (left > price)) | xp.where(is_sound, pays, is_stuck)
 
 

@@ -17,6 +17,7 @@ from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.densities.supports import Support, interval, periodic
+from probjax_ais.inference.advice import Advice
 from probjax_ais.inference.mistakes import flaw_of_draws
 from probjax_ais.inference.numpyro_distributions import is_ordinary, unwrapped, with_validation
 from probjax_ais.population.particles import draw_many
@@ -88,6 +89,10 @@ class JointDensity:
                 logs = jnp.sum(distribution.log_prob(value))
             total += jnp.where(_contains(distribution, value) & ~jnp.isnan(logs), logs, -jnp.inf)
         return total
+
+    def advise_infer(self, loglikelihood: Any, sample_prior: Any) -> Advice:
+        """Tell `infer` the supports."""
+        return Advice(self.support)
 
     def sample(self, key: jax.Array) -> PyTree:
         """Return one particle."""

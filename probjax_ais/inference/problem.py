@@ -11,6 +11,7 @@ from probjax_ais._jax import control
 from probjax_ais._jax.arrays import is_host, xp
 from probjax_ais.core import placement
 from probjax_ais.core.packing import Code, pack
+from probjax_ais.core.precision import is_narrow
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.batch import Columns
 from probjax_ais.densities.unconstrained import Law
@@ -50,8 +51,10 @@ class Problem:
         own: The user's reference, as the prior of a model without data.
         anchor: One draw of the prior.
         has_likelihood: False while the prior's own mass is being measured.
+        nan_limit: The share of a batch's fresh draws that may be NaN, in this round.
         floor: Log-likelihoods up to this count as -inf.
         allows_references: Whether the move and the particles can leave the prior's path.
+        is_normalised: Whether the prior needs no check, and its mass no measurement.
     """
 
     model: Model
@@ -60,9 +63,11 @@ class Problem:
     anchor: PyTree
     has_likelihood: ArrayLike
     reject_nan: ArrayLike
+    nan_limit: ArrayLike
     floor: ArrayLike
     layout: Layout = static()
     allows_references: bool = static()
+    is_normalised: bool = static()
 
     @property
     def prior(self) -> Law:
@@ -83,7 +88,8 @@ class Problem:
     def is_light(self, num_evaluations: Any) -> bool:
         """Whether NumPy is at work, and makes this many evaluations sooner than XLA compiles."""
         entries = _OVERHEAD_IN_ENTRIES / self.num_particles + self.layout.size
-        return is_host() and self.suits_host and num_evaluations * entries < _MAX_HOST_WORK
+        is_short = num_evaluations * entries < _MAX_HOST_WORK or self.model.profile.has_solver
+        return is_host() and self.suits_host and is_short
 
     @property
     def allows_search(self) -> bool:
@@ -98,6 +104,11 @@ class Problem:
         is_possible = is_host() and profile.has_reverse_mode and 0 < size <= MAX_DENSE_SIZE
         is_dear = profile.num_operations + size**2 > CHEAP_OPERATIONS
         return is_possible and is_dear and self.own is None and isinstance(self.move, AdaptiveHmc)
+
+    @property
+    def tolerates_nan(self) -> bool:
+        """Whether NaN far from the posterior counts as zero. In float32 it may be mere rounding."""
+        return self.allows_references and (self.model.profile.has_solver or not is_narrow())
 
     def within(self, bounds: jax.Array) -> "Problem":
         """Return the problem in coordinates that are free of these bounds, shape (2, d)."""
@@ -183,10 +194,10 @@ class Problem:
         matrix = matrix.astype(self.layout.dtype)
         return Columns(matrix, self.layout, with_gradients, self.model.profile.batch_size)
 
-    def evaluate(self, columns: jax.Array) -> Pool:
-        """Return the log posterior and its scores at positions of shape (d, n)."""
+    def evaluate(self, columns: jax.Array, is_hurried: bool = False) -> Pool:
+        """Return the log posterior and its scores at positions of shape (d, n); see `Model`."""
         batch = self.columns(columns, with_gradients=True)
-        values, gradients = self.model.evaluate(batch, self.anchor, True)
+        values, gradients = self.model.evaluate(batch, self.anchor, True, is_hurried)
         return Pool.of(columns, values[0] + values[1], gradients)
 
     def pool_of(self, state: SamplerState) -> Pool | None:

@@ -1,5 +1,6 @@
 """From a user's arguments to a `Problem`, with the checks that need only shapes."""
 
+import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ from probjax_ais.population.noise import Noise
 
 # Looking for bounds takes time in the square of the number of coordinates.
 _MAX_BOUNDED_SIZE = 1024
+# A model that costs more than this for each coordinate gets so few draws that slow ones will do.
+_OPERATIONS_OF_DRAWING, _OVERHEAD_OF_DRAW = 100, 60
 
 
 @pytree_dataclass
@@ -44,6 +47,7 @@ class Request:
     reject_nan: ArrayLike
     num_particles: int = static()
     batch_size: int | None = static()
+    is_normalised: bool = static()
 
 
 class Shapes(NamedTuple):
@@ -69,8 +73,11 @@ def as_problem(request: Request, shapes: Shapes) -> Problem:
     """Return the problem, with zeros for its anchor."""
     particle, profile = shapes.particle.shapes(), shapes.profile
     prior, move = _prior(request, particle), _move(request, particle)
+    size = population.num_coordinates(particle)
+    if (size + _OVERHEAD_OF_DRAW) * _OPERATIONS_OF_DRAWING < profile.num_operations:
+        prior = dataclasses.replace(prior, effort=0)
     if move is None:
-        move = AdaptiveHmc.default(population.num_coordinates(particle), profile.has_reverse_mode)
+        move = AdaptiveHmc.default(size, profile.has_reverse_mode)
     own = None
     if request.reference is not None:
         law = Law(*request.reference, prior.supports, prior.skeleton)
@@ -83,8 +90,10 @@ def as_problem(request: Request, shapes: Shapes) -> Problem:
         anchor=anchor,
         has_likelihood=xp.array(True),
         reject_nan=request.reject_nan,
+        nan_limit=as_float(0),
         floor=as_float(-xp.inf),
         layout=Layout.of_any(population.lift(anchor)),
+        is_normalised=request.is_normalised,
         allows_references=_allows_references(request, particle),
     )
 
@@ -108,6 +117,7 @@ def _examine(request: Request) -> Static:
         allows_references and request.reference is None and (move is None or move.is_built_in)
     )
     may_have_bounds &= population.num_coordinates(particle) <= _MAX_BOUNDED_SIZE
+    may_have_bounds &= not request.is_normalised
     may_have_bounds &= None in prior.supports and all(x.dtype.itemsize >= 4 for x in leaves)
     may_have_bounds = may_have_bounds and not has_full_support(request.logprior.__call__, particle)
     return Static(Shapes(Skeleton(structure, tuple(leaves)), profile, num_terms, may_have_bounds))

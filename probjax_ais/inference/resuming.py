@@ -32,7 +32,7 @@ from probjax_ais.io.checkpoints import Call, Checkpoints, Probe
 from probjax_ais.io.store import Directory
 from probjax_ais.moves.trials import TRIAL_TEMPERATURE, try_untuned_moves
 from probjax_ais.population.particles import lift, lower, probe_densities, take
-from probjax_ais.references.fitted import completed
+from probjax_ais.references.fitted import completed, conditional_of, with_conditional
 from probjax_ais.tempering.samplers import ais
 
 # Stamps the exact state. Raise it whenever a leaf of `State` changes its place or its meaning.
@@ -81,6 +81,8 @@ def infer_with_checkpoints(
             result, has_more = stored["result"], record["limit"] < budget
             if result is not None and not (has_more and execute(_can_improve, config, result)):
                 return result, fresh
+            conditional = conditional_of(stored["learned"]["proposal"].source.fitted)
+            fresh = fresh._replace(current=with_conditional(fresh.current, conditional))
             exact = _exact_state(stored["exact"], fresh)
             state = exact or execute(_state_from, config, fresh, stored["learned"])
         return driver.finish(config, state, style, Saving(checkpoints.is_due, save))
@@ -224,8 +226,10 @@ def _state_from(config: Config, fresh: State, learned: dict[str, Any]) -> State:
         ),
     )
     state = fresh._replace(current=evidence)
-    if problem.allows_references:
-        mass = masses.begin(config.prior, first)
-        mass_first = State(fresh.own_mass, xp.int32(Task.PRIOR_MASS), mass, evidence)
-        state = select(has_explored | ~from_prior, mass_first, state)
-    return jax.tree.map(lambda new, old: xp.asarray(new, old.dtype), state, fresh)
+    state = jax.tree.map(lambda new, old: xp.asarray(new, old.dtype), state, fresh)
+    if state.waiting is None:
+        return state
+    mass = masses.begin(config.prior, with_conditional(first, None))
+    mass = state.waiting if problem.is_normalised else mass
+    mass_first = State(fresh.own_mass, xp.int32(Task.PRIOR_MASS), mass, state.current)
+    return select(has_explored | ~from_prior, mass_first, state)

@@ -1,5 +1,6 @@
 """`to_arviz`: a result as the groups of labelled arrays that ArviZ reads."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -9,12 +10,22 @@ import xarray
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status
 from probjax_ais.diagnostics.runs import Run, as_runs, pooled_evidence, warn_if_tempered
+from probjax_ais.interop.arviz_labels import Labels
 from probjax_ais.population.resampling import systematic
 
-_AXES = "chain", "draw"
 
-
-def to_arviz(result: Any, model: Any = None, *, log_likelihood: bool = False) -> Any:
+def to_arviz(
+    result: Any,
+    model: Any = None,
+    *,
+    log_likelihood: bool = False,
+    log_prior: bool = False,
+    prior: bool = False,
+    posterior_predictive: bool = False,
+    dims: Mapping[str, Sequence[str]] | None = None,
+    coords: Mapping[str, Any] | None = None,
+    key: jax.Array | None = None,
+) -> Any:
     """Return a result as the `xarray.DataTree` that ArviZ reads.
 
     Each independent run is a chain. Weighted particles are resampled to equal weights, and
@@ -23,9 +34,16 @@ def to_arviz(result: Any, model: Any = None, *, log_likelihood: bool = False) ->
     Args:
         result: From `infer`, or from `run` with `smc`, `ais` or `diffusion_smc`. For replicates,
             a batch from `vmap` or a list; each must have as many particles.
-        model: What `from_numpyro` returned, to give draws in the model's own names and space.
+        model: What `from_numpyro` returned, to give draws in the model's own names and space,
+            with the plates' names for dims, and the groups `observed_data` and `constant_data`.
         log_likelihood: Whether to add each observation's log-likelihood at each draw, as
-            `arviz.loo` needs. It takes a `model`.
+            `arviz.loo` needs. This and the next three take a `model`.
+        log_prior: Whether to add each latent site's log density at each draw.
+        prior: Whether to add the groups `prior` and `prior_predictive`.
+        posterior_predictive: Whether to add new data for each draw.
+        dims: Names for the leading axes of some variables.
+        coords: Labels for the entries along some dims.
+        key: For the draws of `prior` and `posterior_predictive`; a fixed one by default.
 
     Returns:
         The groups `posterior`, with leaves of shape (chain, draw, ...) and the attributes
@@ -46,20 +64,28 @@ def to_arviz(result: Any, model: Any = None, *, log_likelihood: bool = False) ->
         (1, 500)
     """
     runs = as_runs(result)
-    _check(runs, model, log_likelihood)
+    wishes = {"log_likelihood": log_likelihood, "log_prior": log_prior, "prior": prior}
+    wishes["posterior_predictive"] = posterior_predictive
+    wanted = [name for name, is_wanted in wishes.items() if is_wanted]
+    _check(runs, model, wanted)
     for part in result if type(result) in (list, tuple) else [result]:
         warn_if_tempered("A run", part, stacklevel=2)
     draws = [_equally_weighted(run, seed) for seed, run in enumerate(runs)]
     particles = jax.tree.map(lambda *chains: np.stack(chains), *draws)
-    groups = {"posterior": _dataset(particles if model is None else model.constrain(particles))}
+    labels = Labels({}, dims or {}, coords or {})
+    if model is None:
+        groups = {"posterior": labels.dataset(particles)}
+    else:
+        groups = _model_groups(
+            jax.random.key(0) if key is None else key, model, particles, labels, wanted
+        )
+    labels.check_all_are_used(groups)
     log_evidence, stderr = pooled_evidence(runs)
     groups["posterior"].attrs = {
         "inference_library": "probjax_ais",
         "log_evidence": log_evidence,
         "log_evidence_stderr": stderr,
     }
-    if log_likelihood:
-        groups["log_likelihood"] = _dataset(model.loglikelihoods_by_site(particles))
     chains = {"chain": np.arange(len(runs))}
     fields = "log_evidence", "log_evidence_stderr", "ess"
     evidence = {field: ("chain", [getattr(run, field) for run in runs]) for field in fields}
@@ -69,11 +95,39 @@ def to_arviz(result: Any, model: Any = None, *, log_likelihood: bool = False) ->
     return xarray.DataTree.from_dict(groups)
 
 
-def _check(runs: list[Run], model: Any, log_likelihood: bool) -> None:
+def _model_groups(
+    key: jax.Array, model: Any, particles: PyTree, labels: Labels, wanted: list[str]
+) -> dict[str, xarray.Dataset]:
+    from probjax_ais.interop import numpyro_groups as reading
+
+    labels = labels._replace(plates=reading.plate_dims(model, particles))
+    groups, observed = (
+        {"posterior": model.constrain(particles)},
+        reading.observed_data(model, particles),
+    )
+    first, second = jax.random.split(key)
+    if "log_prior" in wanted:
+        groups["log_prior"] = reading.log_prior(model, particles)
+    if "prior" in wanted:
+        groups["prior"], groups["prior_predictive"] = reading.prior_groups(first, model, particles)
+    if "posterior_predictive" in wanted:
+        groups["posterior_predictive"] = reading.posterior_predictive(second, model, particles)
+    datasets = {name: labels.dataset(draws) for name, draws in groups.items()}
+    if "log_likelihood" in wanted:
+        terms, kept = (
+            model.loglikelihoods_by_site(particles),
+            reading.kept_entries(model, particles),
+        )
+        datasets["log_likelihood"] = labels.dataset(terms, kept=kept)
+    fixed = {"observed_data": observed, "constant_data": reading.constant_data(model, observed)}
+    return datasets | {name: labels.dataset(x, leading=()) for name, x in fixed.items() if x}
+
+
+def _check(runs: list[Run], model: Any, wanted: list[str]) -> None:
     if model is not None and not hasattr(model, "constrain"):
         raise TypeError(f"model must be what from_numpyro returned, but got {model!r}.")
-    if log_likelihood and model is None:
-        raise ValueError("log_likelihood needs the model that from_numpyro returned.")
+    if wanted and model is None:
+        raise ValueError(f"{wanted[0]} needs the model that from_numpyro returned.")
     for index, run in enumerate(runs):
         if run.status != Status.OK:
             raise ValueError(f"Run {index} failed with {run.status.name}. {run.status.message}")
@@ -104,19 +158,3 @@ def _stages(run: Run) -> dict[str, xarray.DataArray]:
         field: xarray.DataArray(rows, {"stage": 1 + np.arange(len(rows))})
         for field, rows in run.stages.items()
     }
-
-
-def _dataset(draws: PyTree) -> xarray.Dataset:
-    variables: dict[str, Any] = {}
-    entries = draws.items() if isinstance(draws, dict) else [("", draws)]  # In the model's order.
-    for top, tree in entries:
-        for path, leaf in jax.tree.leaves_with_path(tree):
-            parts = str(top), jax.tree_util.keystr(path, simple=True, separator=".")
-            # In netCDF a slash would begin a group.
-            name = ".".join(filter(None, parts)).replace("/", ".") or "x"
-            if name in variables or name in _AXES:
-                raise ValueError(f"ArviZ already has a variable called {name!r}. Rename yours.")
-            axes = (*_AXES, *(f"{name}_dim_{axis}" for axis in range(np.ndim(leaf) - 2)))
-            variables[name] = axes, np.asarray(leaf)
-    dataset = xarray.Dataset(variables)
-    return dataset.assign_coords({axis: np.arange(size) for axis, size in dataset.sizes.items()})

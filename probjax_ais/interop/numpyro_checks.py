@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import Delta, Unit, constraints
+from numpyro.distributions import Delta, constraints
 
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.compilation import compiled
@@ -16,9 +16,12 @@ from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.precision import can_widen
 from probjax_ais.inference.numpyro_distributions import is_ordinary, unwrapped
 from probjax_ais.interop import numpyro_bijections as bijections
+from probjax_ais.interop import numpyro_stand_ins as stand_ins
 from probjax_ais.interop.numpyro_handler import Site, Sites
+from probjax_ais.interop.numpyro_propriety import is_improper
 from probjax_ais.interop.numpyro_sites import (
     Program,
+    is_factor,
     latent,
     mask,
     observed,
@@ -34,8 +37,9 @@ _NUM_AT_ONCE = 32
 # The share of the prior that may lie where floating point cannot resolve this step.
 _MAX_UNRESOLVED, _STEP = 0.01, 0.1
 _IMPROPER = (
-    "The prior of site {!r} is improper: a mask switches its density off where the model still "
-    "uses its value. Remove the mask; for missing data, use obs_mask."
+    "The prior of site {!r} is improper: it is flat or masked, and no factor makes its mass "
+    "finite, so the model has no evidence. Give it a proper distribution; for missing data, use "
+    "obs_mask."
 )
 _UNRESOLVED = (
     "Over 1% of the prior of site {!r} lies too near an edge of its support for floating point. "
@@ -65,8 +69,6 @@ def check_structure(sites: Sites) -> None:
 
 def _check_latent(site: Site) -> None:
     name, distribution = site["name"], site["fn"]
-    if mask(site) is False:
-        raise ValueError(_IMPROPER.format(name))
     if site["scale"] is not None and (is_traced(site["scale"]) or np.any(site["scale"] != 1)):
         raise ValueError(
             f"The prior of site {name!r} is scaled, so it does not integrate to 1. Apply "
@@ -108,12 +110,10 @@ class DrawCheck(NamedTuple):
 
 def needed_draw_checks(sites: Sites) -> list[DrawCheck]:
     """Return what tracing has left open. Each check costs a compilation; most models need none."""
-    masked = [site["name"] for site in latent(sites) if mask(site) is not True]
     mapped = (site for site in latent(sites) if bijections.free_name(site) != site["name"])
-    extreme = [site["name"] for site in mapped if not is_ordinary(site["fn"])]
+    extreme = [x["name"] for x in mapped if not (is_ordinary(x["fn"]) or stand_ins.is_flat(x))]
     checks = (
         DrawCheck(_IMPOSSIBLE, _is_impossible, check_data(sites), 1),
-        DrawCheck(_IMPROPER, _uses_masked, masked, 8),
         DrawCheck(_UNRESOLVED, _is_unresolved, extreme, 512, _MAX_UNRESOLVED),
     )
     return [check for check in checks if check.names]
@@ -126,25 +126,38 @@ class Verdict(NamedTuple):
     need_for_float64: str | None
 
 
+def use_of_masked(names: list[str]) -> DrawCheck:
+    """Return the test of whether the model uses the masked entries of these latent sites."""
+    return DrawCheck(_IMPROPER, _uses_masked, names, 8)
+
+
+def propriety(names: list[str]) -> DrawCheck:
+    """Return the test of whether other terms give these sites a finite mass."""
+    return DrawCheck(_IMPROPER, is_improper, names, 1)
+
+
+def flags_of(program: Program, check: DrawCheck) -> Flags:
+    """Return which sites fail a test. Under a trace, that may not be known."""
+    if not check.names:
+        return {}
+    test = pack_function("model", partial(check.test, program, check.names))
+    shares = _shares(test, check.num_draws)
+    return {name: on_host(shares[name]) > check.max_share for name in check.names}
+
+
 def check_draws(program: Program, checks: list[DrawCheck]) -> Verdict:
     """Refuse what draws of the prior show, unless that takes a trace or float64 mends it."""
-
-    def flags_of(check: DrawCheck) -> Flags:
-        test = pack_function("model", partial(check.test, program, check.names))
-        shares = _shares(test, check.num_draws)
-        return {name: on_host(shares[name]) > check.max_share for name in check.names}
-
     fault: Any = 0.0
     need = None
     for check in checks:
-        flags = flags_of(check)
+        flags = flags_of(program, check)
         if is_traced(flags):
             fault += jnp.where(jnp.any(jnp.array([*flags.values()])), jnp.nan, 0)
             continue
         if check.test is _is_unresolved and any(flags.values()) and can_widen():
             need = _COARSE.format(max(flags, key=lambda name: bool(flags[name])))
             with jax.enable_x64():
-                flags = flags_of(check)
+                flags = flags_of(program, check)
         _refuse(check.message, flags)
     return Verdict(fault, need)
 
@@ -155,7 +168,7 @@ def _refuse(message: str, flags: Flags) -> None:
             raise ValueError(message.format(name))
 
 
-@partial(compiled, static_argnums=1)
+@partial(compiled, static_argnums=1, effort=0)
 def _shares(test: Code, num_draws: int) -> Flags:
     keys = jax.random.split(jax.random.key(0), num_draws)
     flags = jax.lax.map(test.__call__, keys, batch_size=min(num_draws, _NUM_AT_ONCE))
@@ -165,7 +178,7 @@ def _shares(test: Code, num_draws: int) -> Flags:
 def _has_impossible_data(site: Site) -> Any:
     """Computed by NumPy as far as the data are known, so the answer is seldom traced."""
     distribution, value = site["fn"], on_host(site["value"])
-    if isinstance(unwrapped(distribution), Unit) or not np.size(value):
+    if is_factor(site) or not np.size(value):
         return False
     is_bad, support = value != value, distribution.support
     # A support with traced bounds may depend on the latent sites.

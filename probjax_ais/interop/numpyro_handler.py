@@ -19,9 +19,13 @@ type Sites = dict[str, Site]
 type Choose = Callable[[Site, tuple[jax.Array, ...]], jax.Array]
 
 
-def trace_sites(model: Callable[[], Any], choose: Choose) -> Sites:
-    """Run the model with the latent values that `choose` gives, and return its sites."""
-    run = _Run(choose)
+def trace_sites(model: Callable[[], Any], choose: Choose, redraw: Choose | None = None) -> Sites:
+    """Run the model with the latent values that `choose` gives, and return its sites.
+
+    With `redraw`, the observed sites get new values too.
+    A sample site's `num_scans` counts the `scan`s around it, which give it its leading axes.
+    """
+    run = _Run(choose, redraw)
     # Latent sites take no key from this seed, so modules are always initialised alike.
     seed = handlers.seed(rng_seed=0)
     with handlers.trace() as sites, seed, handlers.substitute(substitute_fn=run.value), _Watch(run):
@@ -29,6 +33,8 @@ def trace_sites(model: Callable[[], Any], choose: Choose) -> Sites:
     for name in run.chosen:
         if name not in sites:
             raise _hidden(name)
+    for name, site in sites.items():
+        site["num_scans"] = run.depths.get(name, 0)
     return sites
 
 
@@ -42,16 +48,20 @@ class _Place(NamedTuple):
 @dataclasses.dataclass
 class _Run:
     choose: Choose
+    redraw: Choose | None
     place: _Place = dataclasses.field(default_factory=_Place)
     chosen: list[str] = dataclasses.field(default_factory=list)
+    depths: dict[str, int] = dataclasses.field(default_factory=dict)
 
     def value(self, site: Site) -> jax.Array | None:
         if site["type"] != "sample":
             return None
+        name = self.place.prefix + site["name"]
+        self.depths[name] = len(self.place.turns)
         site["is_observed"] |= site["value"] is not None  # The model's own handlers fixed it.
         if site["is_observed"]:
-            return None
-        self.chosen.append(name := self.place.prefix + site["name"])
+            return self.redraw(site | {"name": name}, self.place.turns) if self.redraw else None
+        self.chosen.append(name)
         return self.choose(site | {"name": name}, self.place.turns)
 
     def follow(self, flow: Site) -> None:

@@ -3,17 +3,19 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from numpyro.distributions import MaskedDistribution
+from numpyro.distributions import MaskedDistribution, Unit
 
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.explaining import noting
-from probjax_ais.inference.numpyro_distributions import map_layers, with_validation
+from probjax_ais.inference.numpyro_distributions import map_layers, unwrapped, with_validation
 from probjax_ais.interop import numpyro_bijections as bijections
+from probjax_ais.interop import numpyro_stand_ins as stand_ins
 from probjax_ais.interop.host_data import accommodating, as_array
 from probjax_ais.interop.numpyro_handler import Choose, Site, Sites, trace_sites
 
@@ -29,13 +31,13 @@ class Program:
     kwargs: dict[str, Any]
     accommodates_data: bool = False
 
-    def run(self, choose: Choose) -> Sites:
+    def run(self, choose: Choose, redraw: Choose | None = None) -> Sites:
         """Return the sites, when `choose` gives each latent one its value."""
         args, kwargs = self.args, self.kwargs
         if self.accommodates_data:
             args, kwargs = accommodating((args, kwargs))
         with noting():
-            sites = trace_sites(lambda: self.model(*args, **kwargs), choose)
+            sites = trace_sites(lambda: self.model(*args, **kwargs), choose, redraw)
         for site in sites.values():
             if site["type"] == "sample":
                 site["fn"], site["value"] = with_validation(site["fn"]), as_array(site["value"])
@@ -43,28 +45,42 @@ class Program:
 
     def draw(self, key: jax.Array) -> Sites:
         """Run with a draw of the prior."""
-        order: dict[str, int] = {}
-
-        def choose(site: Site, turns: tuple[jax.Array, ...]) -> jax.Array:
-            address: tuple[Any, ...] = order.setdefault(site["name"], len(order)), *turns
-            own_key = functools.reduce(jax.random.fold_in, address, key)
-            try:
-                return site["fn"].sample(own_key, site["kwargs"]["sample_shape"])
-            except NotImplementedError:
-                raise ValueError(
-                    f"The prior of site {site['name']!r} is improper, or cannot be sampled, so "
-                    "the model has no evidence to estimate. Give it a proper distribution."
-                ) from None
-
-        return self.run(choose)
+        return self.run(partial(_draw, key, {}))
 
     def at(self, particle: Values) -> Sites:
         """Run with the values that a particle stands for."""
+        return self.run(partial(_look_up, particle))
 
-        def choose(site: Site, turns: tuple[jax.Array, ...]) -> jax.Array:
-            return bijections.of(site)(jnp.asarray(particle[bijections.free_name(site)])[turns])
+    def simulate(self, key: jax.Array, particle: Values | None) -> Sites:
+        """Like `at`, or without a particle like `draw`, and with new draws of the data."""
+        draw = partial(_draw, key, {})
+        return self.run(draw if particle is None else partial(_look_up, particle), draw)
 
-        return self.run(choose)
+
+def _look_up(particle: Values, site: Site, turns: tuple[jax.Array, ...]) -> jax.Array:
+    return bijections.of(site)(jnp.asarray(particle[bijections.free_name(site)])[turns])
+
+
+def _draw(key: jax.Array, order: dict[str, int], site: Site, turns: tuple[jax.Array, ...]) -> Any:
+    address: tuple[Any, ...] = order.setdefault(site["name"], len(order)), *turns
+    key, distribution = functools.reduce(jax.random.fold_in, address, key), site["fn"]
+    if site["is_observed"]:
+        shape = jnp.broadcast_shapes(jnp.shape(as_array(site["value"])), distribution.shape())
+        return distribution.expand(shape[: len(shape) - distribution.event_dim]).sample(key)
+    if stand_ins.is_flat(site):
+        return bijections.of(site)(stand_ins.draw(key, site))
+    try:
+        return distribution.sample(key, site["kwargs"]["sample_shape"])
+    except NotImplementedError:
+        raise ValueError(
+            f"The prior of site {site['name']!r} is improper, or cannot be sampled, so the model "
+            "has no evidence to estimate. Give it a proper distribution."
+        ) from None
+
+
+def is_factor(site: Site) -> bool:
+    """Whether an observed site is a `factor`, which has no data."""
+    return isinstance(unwrapped(site["fn"]), Unit)
 
 
 def latent(sites: Sites) -> Iterator[Site]:
@@ -95,15 +111,42 @@ def terms(site: Site) -> jax.Array:
 
 
 def logprior(sites: Sites, particle: Values) -> jax.Array:
-    """Return the log density of a particle. Masked entries keep theirs, so they integrate to 1."""
-    total = jnp.zeros((), float)
-    for site in latent(sites):
-        free, value = particle[bijections.free_name(site)], site["value"]
-        total += jnp.sum(_unmasked(site["fn"]).log_prob(value))
-        if site["fn"].support.is_discrete:  # Only with validation on does log_prob look.
-            total = jnp.where(jnp.all(site["fn"].support(value)), total, -jnp.inf)
-        total += jnp.sum(bijections.of(site).log_abs_det_jacobian(free, value))
-    return total
+    """Return the log density of a particle."""
+    return sum(
+        (jnp.sum(prior_terms(site, particle)) for site in latent(sites)), jnp.zeros((), float)
+    )
+
+
+def prior_terms(site: Site, particle: Values) -> jax.Array:
+    """Return the log density of each event of a latent site, in a particle's coordinates.
+
+    It integrates to 1: masked entries keep their density, and a flat site has a stand-in.
+    """
+    free, value, distribution = particle[bijections.free_name(site)], site["value"], site["fn"]
+    if stand_ins.is_flat(site):
+        return _per_event(stand_ins.logdensities(site, free), site)
+    logs = jnp.asarray(_unmasked(distribution).log_prob(value), float)
+    if distribution.support.is_discrete:  # Only with validation on does log_prob look.
+        return jnp.where(distribution.support(value), logs, -jnp.inf)
+    return logs + log_jacobians(site, particle)
+
+
+def log_jacobians(site: Site, particle: Values) -> jax.Array:
+    """Return, for each event of a latent site, the log of the volume that its map adds."""
+    logs = bijections.of(site).log_abs_det_jacobian(
+        particle[bijections.free_name(site)], site["value"]
+    )
+    return _per_event(jnp.asarray(logs, float), site)
+
+
+def prior_corrections(site: Site, particle: Values) -> jax.Array:
+    """Return what the likelihood must add to `prior_terms`, to leave the site's own density."""
+    return terms(site) + log_jacobians(site, particle) - prior_terms(site, particle)
+
+
+def _per_event(logs: jax.Array, site: Site) -> jax.Array:
+    num_batch_axes = jnp.ndim(site["value"]) - site["fn"].event_dim
+    return jnp.sum(logs, axis=tuple(range(num_batch_axes, logs.ndim)))
 
 
 def _unmasked(distribution: Any) -> Any:

@@ -16,7 +16,7 @@ from probjax_ais.moves.discrete import DiscreteMove, Sites, shifted, with_site
 from probjax_ais.moves.metropolis import MoveInfo, accept, is_invalid
 from probjax_ais.population.fusion import materialise
 from probjax_ais.population.noise import Noise
-from probjax_ais.population.particles import num_coordinates
+from probjax_ais.population.particles import count, num_coordinates
 
 
 def discrete_gibbs(num_categories: int) -> DiscreteMove:
@@ -156,4 +156,25 @@ class SiteMetropolis(_Sweep):
         # The present value may come up too, or a flat target would only flip back and forth.
         values = noise.skip(1).integers(1, self.num_categories)[0].astype(site.old.values.dtype)
         trials, choice, rise = site.attempt(trials, values)
+        return trials, select(accept(noise, rise, live)[0], choice, site.old)
+
+
+@pytree_dataclass
+class IntegerWalk(_Sweep):
+    """Metropolis steps for counts with no known range. Their lengths follow a power law."""
+
+    num_categories = 3  # Rows of noise.
+
+    def num_evaluations(self, params: None, particle: PyTree) -> int:
+        return num_coordinates(particle)
+
+    def is_in_range(self, particles: PyTree) -> jax.Array:
+        return jnp.ones(count(particles), bool)
+
+    def choose(
+        self, noise: Noise, site: _Site, trials: _Trials, live: jax.Array
+    ) -> tuple[_Trials, _Choice]:
+        lengths = jnp.minimum(noise.skip(1).uniform(jnp.float32) ** -1.5, 2**20)
+        steps = lengths.astype(site.old.values.dtype) * (2 * noise.skip(2).integers(1, 2)[0] - 1)
+        trials, choice, rise = site.attempt(trials, site.old.values + steps)
         return trials, select(accept(noise, rise, live)[0], choice, site.old)

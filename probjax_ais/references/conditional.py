@@ -1,25 +1,28 @@
 """Many local coordinates that are Gaussian given a few global ones, as in most large models."""
 
-import math
 from typing import Any, NamedTuple
 
 import jax
 
-from probjax_ais._jax.arrays import product, set_at, xp
-from probjax_ais.population.noise import Noise
+from probjax_ais._jax.arrays import as_float, product, set_at, xp
+from probjax_ais.population.noise import GAMMA_ROWS, Noise
 from probjax_ais.references.student import Gaussian
 
-# In standard deviations of a driver: beyond these, squares turn linear and products level off.
-_BEND, _SATURATION = 2.0, 3.0
+# In standard deviations of a driver: where its curves level off.
+_NEAR, _FAR = 2.5, 6.0
 # The density of the globals reads no row of noise this far down.
 _SPARE_ROWS = 2**19
+# The locals follow a t law that is nearly Gaussian, but whose log stays moderate however far out.
+DEGREES_PER_LOCAL = 8
+# With more log stretch in all, rounding would part the draws from the density.
+_MAX_LOG_STRETCH = 6.0
 
 
 class Conditional(NamedTuple):
     """A density on d coordinates: g global ones, and m blocks of b local ones.
 
     The globals are `frame.place(u)`, with u from `marginal`. The first k entries of u are the
-    drivers. Standard normal locals are stretched along k sets of axes in turn, one for each.
+    drivers. Standardised locals are stretched along k sets of axes in turn, one for each.
 
     Attributes:
         rows: The globals' coordinates, then the locals', shape (g + m * b,). Spare places are d.
@@ -30,7 +33,8 @@ class Conditional(NamedTuple):
         turns: From the axes of each driver but the first to those of the one before, shape
             (k - 1, m, b, b).
         root: From the axes of the first driver to the coordinates, shape (m, b, b).
-        log_volume: That of `root`.
+        power: Of the standardised locals' t law: half of its degrees plus their number.
+        log_peak: The log density at its centre, with no stretch and a flat marginal.
     """
 
     rows: jax.Array
@@ -41,12 +45,15 @@ class Conditional(NamedTuple):
     turns: jax.Array
     root: jax.Array
     inverse_root: jax.Array
-    log_volume: jax.Array
+    power: jax.Array
+    log_peak: jax.Array
 
     def draw(self, noise: Noise, size: int) -> jax.Array:
         """Return independent draws, shape (d, n)."""
-        normals = noise.fork(_SPARE_ROWS).normal(len(self.means), self.means.dtype)
-        return self.place(self.marginal.draw(noise), self._in_blocks(normals), size)
+        own, halves = noise.fork(_SPARE_ROWS), as_float(DEGREES_PER_LOCAL * len(self.means) / 2)
+        normals = own.skip(GAMMA_ROWS).normal(len(self.means), self.means.dtype)
+        z = normals * xp.sqrt(halves / own.gamma(halves))
+        return self.place(self.marginal.draw(noise), self._in_blocks(z), size)
 
     def place(self, u: jax.Array, z: jax.Array, size: int) -> jax.Array:
         """Map u, shape (g, n), and standard locals, shape (m, b, n), to positions."""
@@ -62,12 +69,6 @@ class Conditional(NamedTuple):
             z = product(axes, stretch * z)
         return z
 
-    def log_volumes(self, u: jax.Array) -> jax.Array:
-        """Return the log of the factor by which `place` enlarges volume, shape (n,)."""
-        totals = self.slopes.sum(axis=(0, 1))
-        stretched = product(totals, self.features(u)[: len(totals)])
-        return stretched + self.log_volume + self.frame.log_volume
-
     def features(self, u: jax.Array) -> jax.Array:
         """Return the functions of u in which the locals' mean is linear, shape (f, n)."""
         first, second = self._factors(u)
@@ -80,17 +81,21 @@ class Conditional(NamedTuple):
         global_entries, local_entries = xp.split(entries, [len(self.frame.mean)])
         u = self.frame.whiten(global_entries)
         offsets = (local_entries - product(self.means, self.features(u))) * is_used[len(u) :]
-        shrinks = xp.exp(-self.log_stretches(u))
+        logs = self.log_stretches(u)
+        shrinks = xp.exp(-logs)
         inverses = [self.inverse_root, *(turn.mT for turn in self.turns)]
 
         z, layers = self._in_blocks(offsets), []
         for shrink, inverse in zip(shrinks, inverses, strict=True):
             layers.append(z := shrink * product(inverse, z))
         values, scores = (0, 0) if self.marginal is None else self.marginal.evaluate(u)
-        constant = xp.sum(is_used[len(u) :], dtype=z.dtype) * math.log(2 * math.pi) / 2
-        values = values - xp.sum(z * z, axis=(0, 1)) / 2 - constant - self.log_volumes(u)
+        # The spare places stay zero, and any margin of a t law is a t law of as many degrees.
+        degrees = DEGREES_PER_LOCAL * len(self.means)
+        spread = xp.sum(z * z, axis=(0, 1)) / degrees
+        values += self.log_peak - self.power * xp.log1p(spread) - xp.sum(logs, axis=(0, 1, 2))
 
-        pull, in_stretches = -z, xp.zeros((), z.dtype)
+        pull = -2 * self.power / degrees / (1 + spread) * z
+        in_stretches = xp.zeros((), z.dtype)
         for index in reversed(range(len(inverses))):
             rates = (1 + pull * layers[index]).reshape(-1, count)
             in_stretches = in_stretches + product(self.slopes[index].T, rates)
@@ -108,23 +113,30 @@ class Conditional(NamedTuple):
     def log_stretches(self, u: jax.Array) -> jax.Array:
         """Return those along each set of axes, shape (k, m, b, n)."""
         logs = product(self.slopes, self.features(u)[: self.slopes.shape[2]])
+        logs = logs / xp.maximum(xp.sum(xp.max(xp.abs(logs), axis=1), axis=0) / _MAX_LOG_STRETCH, 1)
         return logs.reshape(len(logs), *self.root.shape[:2], -1)
 
     def _factors(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
-        drivers, ones = u[: len(self.slopes)], xp.ones_like(u[:1])
-        levelled = _SATURATION * xp.tanh(drivers / _SATURATION)
-        return xp.concatenate([ones, levelled]), xp.concatenate([ones, bent_square(drivers), u])
+        (drivers, others), ones = xp.split(u, [len(self.slopes)]), xp.ones_like(u[:1])
+        curves = driver_curves(drivers)[0]
+        return xp.concatenate([ones, curves[-1]]), xp.concatenate([ones, *curves, others])
 
     def through_features(self, u: jax.Array, gradients: jax.Array) -> jax.Array:
         """Turn gradients in the features into those in u."""
-        first, second = self._factors(u)
-        table, count = gradients.reshape(len(second), len(first), -1), len(first) - 1
+        (first, second), slopes = self._factors(u), driver_curves(u[: len(self.slopes)])[1]
+        table, end = gradients.reshape(len(second), len(first), -1), slopes[..., 0].size
         in_first, in_second = xp.sum(table * second[:, None], 0)[1:], xp.sum(table * first, 1)[1:]
-        for_drivers = in_first * (1 - (first[1:] / _SATURATION) ** 2)
-        for_drivers += in_second[:count] * u[:count] / xp.hypot(1, u[:count] / _BEND)
-        return xp.concatenate([in_second[count : 2 * count] + for_drivers, in_second[2 * count :]])
+        for_drivers = xp.sum(in_second[:end].reshape(slopes.shape) * slopes, axis=0)
+        return xp.concatenate([for_drivers + in_first * slopes[-1], in_second[end:]])
 
 
-def bent_square(x: Any) -> jax.Array:
-    """Return half the square near 0, which grows only linearly far out."""
-    return _BEND * (xp.sqrt(_BEND**2 + x**2) - _BEND)
+def driver_curves(drivers: Any) -> tuple[jax.Array, jax.Array]:
+    """Return functions of drivers, shape (c, k, n), and their slopes.
+
+    The first is nearly linear and the second nearly a square. All level off, as effects do when a
+    scale nears zero, and the last does so soonest.
+    """
+    far, near = xp.tanh(drivers / _FAR), xp.tanh(drivers / _NEAR)
+    curves = _FAR * far, (_FAR * far) ** 2 / 4, (_NEAR * near) ** 2 / 2, _NEAR * near
+    slopes = 1 - far**2, _FAR * far * (1 - far**2) / 2, _NEAR * near * (1 - near**2), 1 - near**2
+    return xp.stack(curves), xp.stack(slopes)

@@ -169,6 +169,16 @@ def pruned[T](tree: T) -> T:
     return _map_references(prune, tree) if is_host() else tree
 
 
+def with_conditional[T](tree: T, conditional: Conditional | None) -> T:
+    """Give the references in a pytree one structure. Those with another fit do not use it."""
+    return _map_references(lambda x: x._replace(conditional=conditional), tree)
+
+
+def conditional_of(reference: FittedReference | None) -> Conditional | None:
+    """Return the one part whose shapes depend on more than the number of coordinates."""
+    return None if reference is None else reference.conditional
+
+
 def _map_references[T](change: Callable[[FittedReference], FittedReference], tree: T) -> T:
     def is_reference(node: Any) -> bool:
         return isinstance(node, FittedReference)

@@ -157,7 +157,9 @@ def _weigh_mode(
         inner = match_scores(offsets - centre[:, None], product(old.root.T, points.scores), shares)
         matched = old.around(inner._replace(mean=inner.mean + centre))
 
-        log_weights = points.logdensities - old.logdensities(old.place(offsets))
+        # From the normals themselves, since a narrow law may not survive the way there and back.
+        squares = sum_rows(offsets**2) + size * math.log(2 * math.pi)
+        log_weights = points.logdensities + squares / 2 + old.log_volume
         log_weights = xp.where(is_missed, log_weights, -xp.inf)
         log_mass = weights.log_sum(log_weights)[0] - math.log(width)
         guess = _Guess(old, log_mass, xp.where(index == 0, 0, weights.ess(log_weights)))

@@ -42,6 +42,7 @@ class Target(NamedTuple):
 
     Attributes:
         evaluate: Gives its log and its scores.
+        evaluate_trial: Likewise for a step of a climb, which may as well get NaN as be slow.
         compare: Also gives its log ratio to the density that the sampler starts from.
         draw: Maps a key and a count to points among which to search.
         group: How many batches to draw and evaluate at once.
@@ -54,6 +55,7 @@ class Target(NamedTuple):
     width: int
     group: int
     num_climbs: int | None = None
+    evaluate_trial: Evaluate | None = None
 
 
 class Known(NamedTuple):
@@ -107,7 +109,7 @@ def find_modes(
     shape, size = known.shape, len(known.shape.mean)
 
     def evaluate(whitened: jax.Array) -> Pool:
-        return _whitened(shape, target.evaluate(shape.place(whitened)))
+        return _whitened(shape, (target.evaluate_trial or target.evaluate)(shape.place(whitened)))
 
     def survey(columns: jax.Array) -> tuple[Pool, jax.Array]:
         points, log_ratios = target.compare(columns)

@@ -91,7 +91,7 @@ class Student(NamedTuple):
     @classmethod
     def like(cls, gaussian: Gaussian, degrees: float) -> "Student":
         """Return the t law that has the Gaussian's mean and root."""
-        log_peak = _log_constant(degrees, len(gaussian.mean)) - gaussian.log_volume
+        log_peak = log_t_constant(degrees, len(gaussian.mean)) - gaussian.log_volume
         return cls(*gaussian[:3], xp.asarray(degrees, log_peak.dtype), log_peak)
 
     def evaluate(self, columns: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -171,7 +171,8 @@ def _fit_tails(
     return frame, scale, degrees[row], peaks[frame, row], logdensities[frame, row]
 
 
-def _log_constant(degrees: float, size: int) -> float:
+def log_t_constant(degrees: float, size: int) -> float:
+    """Return the log density of a standard t law at its centre."""
     log_gammas = math.lgamma((degrees + size) / 2) - math.lgamma(degrees / 2)
     return log_gammas - size / 2 * math.log(degrees * math.pi)
 
@@ -185,6 +186,6 @@ def _tables(size: int) -> np.ndarray:
     def row(v: float) -> tuple[float, ...]:
         is_safe = size > 256 if v == _DEGREES[-1] else v <= 4 * size + 16
         offset = digamma(v / 2) - digamma(size / 2) - math.log(v)
-        return v, _log_constant(v, size), offset, is_safe
+        return v, log_t_constant(v, size), offset, is_safe
 
     return np.array(list(map(row, _DEGREES))).T

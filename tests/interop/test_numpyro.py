@@ -445,12 +445,12 @@ def with_likelihood(make):
 
 
 REFUSED = {
-    "'s' is improper, or": (
+    "'s' is improper": (
         with_prior(lambda: dist.ImproperUniform(dist.constraints.real, (), ())),
         Y,
     ),
-    "'s' is improper: a": (with_prior(lambda: dist.Normal().expand([2]).mask(False)), Y),
-    "'s' is improper: a mask": (with_prior(lambda: dist.Normal().mask(SEEN).to_event(1)), Y),
+    "'s' is improper: it": (with_prior(lambda: dist.Normal().expand([2]).mask(False)), Y),
+    "'s' is improper: it is": (with_prior(lambda: dist.Normal().mask(SEEN).to_event(1)), Y),
     "'s' is scaled": (scaled, Y),
     "'s' subsamples": (subsampled, Y),
     "Plate 's' subsamples": (lambda y: repeated(lambda: subsampled(y)), Y),

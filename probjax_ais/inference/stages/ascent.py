@@ -41,7 +41,7 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
         if spent + columns.shape[1] > limit:
             raise _OutOfBudget
         spent += columns.shape[1]
-        return problem.evaluate(columns)
+        return problem.evaluate(columns, is_hurried=True)
 
     draws = state.runs.kept.pool
     assert draws is not None

@@ -2,7 +2,7 @@
 
 import jax
 
-from probjax_ais._jax.arrays import xp
+from probjax_ais._jax.arrays import is_host, xp
 from probjax_ais._jax.control import select
 from probjax_ais.densities.unconstrained import wrap
 from probjax_ais.inference.paths import Origin, Source
@@ -10,6 +10,7 @@ from probjax_ais.inference.policy import Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.route import Route
 from probjax_ais.inference.state import Estimation
+from probjax_ais.references.fitted import conditional_of, with_conditional
 from probjax_ais.references.fitting import Fit, fit_reference
 from probjax_ais.references.mixture import Mixture
 from probjax_ais.references.pool import Pool
@@ -30,6 +31,8 @@ def learn_reference(problem: Problem, state: Estimation) -> Estimation:
     may_replace = (history.refinements_left > 0) | (history.min_steps > 0)
     adopts = xp.isfinite(new.loss) & (is_first | repairs | (new.replaces(old) & may_replace))
     reference = new.reference.with_modes(_modes_around(problem, route.source, middles))
+    if not is_host():
+        reference = with_conditional(reference, conditional_of(route.source.fitted))
     source = select(adopts, Source(xp.int32(Origin.FITTED), reference, middles), route.source)
 
     plain = state.runs.weights

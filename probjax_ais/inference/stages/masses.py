@@ -70,7 +70,9 @@ def goal_given(goal: Goal, prior: Mass | None, own: Mass | None) -> Goal:
 def of_own_reference(problem: Problem) -> Problem:
     """Return the problem whose evidence is the mass of the user's reference."""
     assert problem.own is not None
-    return dataclasses.replace(problem, model=problem.own, own=None, has_likelihood=False)
+    return dataclasses.replace(
+        problem, model=problem.own, own=None, has_likelihood=False, is_normalised=False
+    )
 
 
 def begin(sample: Sample, first: Estimation) -> Estimation:

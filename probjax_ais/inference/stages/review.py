@@ -111,6 +111,7 @@ def order_next_round(problem: Problem, goal: Goal, state: Estimation) -> Estimat
         may_repair=state.needs_coverage,
         has_uncovered=xp.any(state.findings.prior_runs.uncovered(runs)),
         lacks_modes=state.lacks_modes,
+        has_nan=(state.findings.nan_share > 0) & xp.logical_not(problem.reject_nan),
         has_likelihood=problem.has_likelihood,
         has_own_reference=problem.own is not None,
         num_particles=problem.num_particles,

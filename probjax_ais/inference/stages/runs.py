@@ -1,5 +1,7 @@
 """Independent runs along a frozen route, in batches. Their mean weight is unbiased for Z."""
 
+import dataclasses
+
 import jax
 from jax.typing import ArrayLike
 
@@ -25,6 +27,8 @@ from probjax_ais.tempering.state import SamplerState
 
 # A reference's far tails may overflow a sound likelihood. More NaN than this is the model's.
 _MAX_NAN_SHARE_OF_REFERENCE = 0.02
+# A model that fails on more of its prior than this is more likely wrong than hard.
+_MAX_NAN_SHARE_OF_PRIOR = 0.9
 
 
 def send(
@@ -42,7 +46,9 @@ def send(
     for_now = xp.fmin(count, affordable).astype(xp.int32)
 
     is_light = problem.is_light(state.spent + count * cost)
-    problem = state.findings.applied_to(problem)
+    problem = dataclasses.replace(
+        state.findings.applied_to(problem), nan_limit=_nan_limit(problem, state)
+    )
     runs = (_add_batches if is_light else _add_compiled)(key, problem, pruned(route), for_now, runs)
 
     is_sending = (runs.weights.num_batches < count) & (runs.health.status == Status.OK)
@@ -54,6 +60,19 @@ def send(
         num_batches=xp.where(is_over, state.num_batches, count.astype(xp.int32)),
         spent=state.spent + xp.where(is_over | is_sending, 0, sent),
     )
+
+
+def _nan_limit(problem: Problem, state: Estimation) -> jax.Array:
+    """Return the share of a batch's fresh draws that may be NaN."""
+    if (
+        problem.tolerates_nan
+    ):  # The answer must then come from a reference, which shows what is near.
+        of_prior = xp.where(state.is_at(Stage.FINAL), 0, _MAX_NAN_SHARE_OF_PRIOR)
+    else:
+        of_prior = xp.zeros(())
+    of_reference = _MAX_NAN_SHARE_OF_REFERENCE / xp.where(state.findings.nan_share > 0, 2, 1)
+    limit = xp.where(state.route.source.origin == Origin.PRIOR, of_prior, of_reference)
+    return as_float(xp.where(problem.reject_nan, 1, limit))
 
 
 def _add_batches(
@@ -84,7 +103,7 @@ def _weigh(
     key: jax.Array, problem: Problem, route: Route, draws: SamplerState
 ) -> tuple[Ends, Health]:
     sampler = problem.sampler(ais, route.source, num_mcmc_steps=0)
-    state = _screen(problem, route, sampler.refresh(draws))
+    state = _screen(problem, sampler.refresh(draws))
     return _read(problem, sampler.reweight(state, as_float(1)), xp.nan)
 
 
@@ -102,17 +121,16 @@ def _anneal(
         state, info = sampler.step(fork(key, index), state, params, temperature)
         return index + 1, state, as_float(info.acceptance_rate)
 
-    first = xp.int32(0), _screen(problem, route, sampler.refresh(draws)), as_float(xp.nan)
+    first = xp.int32(0), _screen(problem, sampler.refresh(draws)), as_float(xp.nan)
     _, state, acceptance_rate = control.while_loop(is_open, step, first)
     return _read(problem, state, acceptance_rate)
 
 
-def _screen(problem: Problem, route: Route, state: SamplerState) -> SamplerState:
+def _screen(problem: Problem, state: SamplerState) -> SamplerState:
     """Fail if fresh draws, just evaluated, meet NaN that the user did not allow."""
     assert state.cache is not None
     is_nan = xp.isnan(state.cache.evaluation.values[0] + state.cache.evaluation.values[1])
-    limit = xp.where(route.source.origin == Origin.PRIOR, 0, _MAX_NAN_SHARE_OF_REFERENCE)
-    fails = (xp.mean(is_nan) > limit) & xp.logical_not(problem.reject_nan)
+    fails = xp.mean(is_nan) > problem.nan_limit
     return state._replace(
         status=or_else(state.status, first_failure({Status.INVALID_DENSITY: fails})),
         bookkeeping=state.bookkeeping._replace(

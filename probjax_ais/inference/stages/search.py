@@ -1,5 +1,7 @@
 """The search for modes that the rounds have missed, once they have found the rest."""
 
+from functools import partial
+
 import jax
 
 from probjax_ais._jax.arrays import as_float, is_host, xp
@@ -52,7 +54,8 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
     num_batches = xp.minimum(share // group * group, wanted).astype(xp.int32)
     # Where climbs stand in for a pilot they must go all the way, so a dear model gets fewer.
     num_climbs = problem.model.profile.width if _lacks_pilot(state) else width
-    target = Target(problem.evaluate, compare, draw, width, group, num_climbs)
+    hurried = partial(problem.evaluate, is_hurried=True)
+    target = Target(problem.evaluate, compare, draw, width, group, num_climbs, hurried)
     known = _known(problem, goal, state)
     found = find_modes(key, target, known, num_batches, max_batches=7 * share)
 

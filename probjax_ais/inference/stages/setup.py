@@ -54,7 +54,7 @@ def sample_prior(key: jax.Array, problem: Problem) -> Sample:
         # Rounding puts a few honest draws on the edge of an open support.
         indices = xp.where(xp.isfinite(values), xp.arange(count), xp.argmax(xp.isfinite(values)))
         pool = population.take(Pool.of(batch.matrix, values, gradients), indices, axis=-1)
-        failures[Status.PRIOR_MISMATCH] = prior_check.is_mismatched(
+        failures[Status.PRIOR_MISMATCH] = not problem.is_normalised and prior_check.is_mismatched(
             fork(key, 1),
             problem,
             lambda key: law.unconstrain(problem.sample_prior(key, prior_check.NUM_CHAINS)),

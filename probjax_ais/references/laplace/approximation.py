@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from probjax_ais._jax.arrays import as_float
+from probjax_ais._jax.arrays import as_float, set_at
 from probjax_ais.population import weights
 from probjax_ais.population.noise import Noise
-from probjax_ais.population.particles import take
 from probjax_ais.references.ascent import Evaluate
 from probjax_ais.references.fitted import FittedReference, pruned
 from probjax_ais.references.fitting import fit_reference
@@ -24,8 +23,10 @@ from probjax_ais.references.pool import Pool
 from probjax_ais.references.student import Gaussian, Student
 
 _MAX_NEWTON_STEPS, _MAX_REFITS, _NUM_DRAWS, _MIN_DISTINCT = 25, 2, 512, 32
-# The t law that the globals are first drawn from, which keeps this share for the tails.
-_WIDTH_OF_DRIVERS, _DEGREES_OF_GLOBALS, _SPARE_SHARE = 1.5, 5, 0.15
+# The globals are first drawn from t laws, this share of them from one for each driver's tails.
+_DEGREES_OF_GLOBALS, _SPARE_SHARE = 8, 0.6
+# The least and the most that each of those keeps.
+_TAIL_SHARES = 0.03, 0.25
 # In nats: a reference that diverges less than this from the target needs no more work.
 _GOOD_DIVERGENCE = 0.15
 # Beyond this many coordinates, so few draws show less of the target than its curvature does.
@@ -35,12 +36,14 @@ _MAX_REFITTED_SIZE = 40
 class Approximation(NamedTuple):
     """A reference, and its divergence from the target as its own draws show it.
 
-    If it `is_rough`, the target may have mass where those draws never go.
+    If it `is_rough`, the target may have mass where those draws never go. `pool` holds
+    the draws that were last fitted, if any.
     """
 
     reference: FittedReference
     divergence: float
     is_rough: bool
+    pool: Pool | None = None
 
 
 def approximate(
@@ -107,13 +110,20 @@ def _fit_marginal(
     rng: np.random.Generator, evaluate: Evaluate, size: int, num_drivers: int
 ) -> FittedReference:
     """Fit the density of the standardised globals. A scale has a longer tail than Newton sees."""
-    widths = np.where(np.arange(size) < num_drivers, _WIDTH_OF_DRIVERS, 1)
-    wide = Gaussian(0 * widths, np.diag(widths), np.diag(1 / widths), np.log(widths).sum())
-    start = _student(wide, _DEGREES_OF_GLOBALS)
-    reference = _refitted(rng, evaluate, start, 0).reference
-    assert reference.modes is not None and start.mixture is not None
-    spare = reference.modes.with_part(take(start.mixture.parts, 0), as_float(_SPARE_SHARE))
-    return pruned(reference._replace(modes=spare))
+    spares = FittedReference.blank(size).modes
+    assert spares is not None
+    for index in range(num_drivers):
+        widths = np.where(np.arange(size) == index, polishing.TAIL_WIDTH, 1.1)
+        wide = Gaussian(0 * widths, np.diag(widths), np.diag(1 / widths), np.log(widths).sum())
+        part = Student.like(jax.tree.map(as_float, wide), _DEGREES_OF_GLOBALS)
+        spares = spares.with_part(part, as_float(_SPARE_SHARE / num_drivers))
+    start = _student(Gaussian.standard(size), _DEGREES_OF_GLOBALS + size)._replace(modes=spares)
+    found = _refitted(rng, evaluate, start, 0)
+    assert found.pool is not None
+    tails = np.mean(np.abs(found.pool.columns[:num_drivers]) > 3, axis=1)
+    shares = np.clip(4 * tails, *_TAIL_SHARES) * min(3 / num_drivers, 1)
+    log_shares = set_at(spares.log_shares, slice(num_drivers), np.log(shares))
+    return pruned(found.reference._replace(modes=spares._replace(log_shares=log_shares)))
 
 
 def _student(gaussian: Gaussian, degrees: float) -> FittedReference:
@@ -128,20 +138,22 @@ def _refitted(
 ) -> Approximation:
     """Fit richer references to the weighted draws of all before, until the divergence is `good`."""
     tried: list[Approximation] = []
-    drawn: list[Pool] = []
+    drawn, pool = list[Pool](), None
     while True:
         points, divergence = _weigh(rng, evaluate, reference)
         tried.append(Approximation(reference, divergence, divergence > 2 * _GOOD_DIVERGENCE))
         if len(tried) > _MAX_REFITS or not good < divergence < np.inf:
             # Chance flatters a reference whose tails are too light.
-            return min(tried[::-1], key=lambda x: x.divergence / (1.5 if x is tried[-1] else 1))
+            best = min(tried[::-1], key=lambda x: x.divergence / (1.5 if x is tried[-1] else 1))
+            return best._replace(pool=pool or points)
         drawn.append(points)
         points = jax.tree.map(lambda *x: np.concatenate(x, axis=-1), *drawn)
         mixed = weights.log_sum(np.stack([x.reference.evaluate(points.columns)[0] for x in tried]))
         log_weights = _finite(points.logdensities - mixed[0])
         # Clipped, the few heaviest cannot fill the pool with their copies.
         clipped = np.minimum(log_weights, np.sort(log_weights)[-_MIN_DISTINCT])
-        reference = fit_reference(points.blend(_key(rng), points, clipped, as_float(1))).reference
+        pool = points.blend(_key(rng), points, clipped, as_float(1))
+        reference = fit_reference(pool).reference
 
 
 def _finite(log_weights: Any) -> Any:

@@ -5,11 +5,11 @@ import numpy as np
 
 from probjax_ais._jax.arrays import as_float
 from probjax_ais.references.ascent import Evaluate, climb
-from probjax_ais.references.conditional import Conditional, bent_square
+from probjax_ais.references.conditional import DEGREES_PER_LOCAL, Conditional, driver_curves
 from probjax_ais.references.laplace.newton import Local, settle
 from probjax_ais.references.laplace.structure import Structure
 from probjax_ais.references.pool import Pool
-from probjax_ais.references.student import Gaussian
+from probjax_ais.references.student import Gaussian, log_t_constant
 
 _MAX_FIRST_STEPS, _MAX_INNER_STEPS, _MAX_OUTER_STEPS, _MAX_CLIMB_STEPS = 20, 6, 4, 40
 # In standard deviations of the globals: where the locals are fitted.
@@ -67,38 +67,40 @@ def fit_locals(marginal: Marginal, frame: Gaussian) -> Conditional | None:
     """Interpolate the locals' Gaussians between points on each axis of `frame`."""
     (rows, num_drivers, blocks), size = marginal.structure, len(marginal.best.point)
     centre = marginal.solve(frame.mean)
-    inverse, bend = np.linalg.inv(centre.root), float(bent_square(_NEAR))
+    inverse, curves = np.linalg.inv(centre.root), driver_curves(_NEAR)[0]
+    line, square, end = curves[0], curves[2], 1 + len(curves) * num_drivers
 
     def mean_of(local: Local) -> np.ndarray:
         return np.append(local.point, 0)[blocks].ravel()
 
-    # In the factor that is constant, the features are 1, the bent squares and the globals.
-    means = np.zeros((blocks.size, 1 + num_drivers + len(rows), 1 + num_drivers))
-    slopes, axes = np.zeros((num_drivers, blocks.size, 1 + 2 * num_drivers, 1 + num_drivers)), []
+    # The features are a table. Its first column is 1, the drivers' curves and the other globals.
+    means = np.zeros((blocks.size, end + len(rows) - num_drivers, 1 + num_drivers))
+    slopes, axes = np.zeros((num_drivers, blocks.size, end, 1 + num_drivers)), []
     means[:, 0, 0] = mean_of(centre)
     for index, axis in enumerate(_NEAR * frame.root.T):
         forth, back = marginal.solve(frame.mean + axis), marginal.solve(frame.mean - axis)
         if not np.isfinite(forth.log_mass + back.log_mass + centre.log_mass):
             return None
         up, down = mean_of(forth) - mean_of(centre), mean_of(back) - mean_of(centre)
-        means[:, 1 + num_drivers + index, 0] = (up - down) / (2 * _NEAR)
-        if index < num_drivers:
-            means[:, 1 + index, 0] = (up + down) / (2 * bend)
-            vectors, (up, down) = _stretches(
-                inverse @ forth.root, inverse @ back.root, blocks == size
-            )
-            slopes[index, :, 1 + num_drivers + index, 0] = (up - down).ravel() / (2 * _NEAR)
-            slopes[index, :, 1 + index, 0] = (up + down).ravel() / (2 * bend)
-            axes.append(vectors)
+        if index >= num_drivers:
+            means[:, end + index - num_drivers, 0] = (up - down) / (2 * _NEAR)
+            continue
+        vectors, logs = _stretches(inverse @ forth.root, inverse @ back.root, blocks == size)
+        axes.append(vectors)
+        for table, (first, second) in (means, (up, down)), (slopes[index], logs.reshape(2, -1)):
+            table[:, 1 + index, 0] = (first - second) / (2 * line)
+            table[:, 1 + 2 * num_drivers + index, 0] = (first + second) / (2 * square)
 
     turns = np.array(axes[:-1]).reshape(-1, *centre.root.shape).mT @ np.array(axes)[1:]
+    degrees, num_locals = DEGREES_PER_LOCAL * blocks.size, size - len(rows)
     fields = (
         means.reshape(blocks.size, -1),
         slopes.reshape(num_drivers, blocks.size, -1),
         turns,
         centre.root @ axes[0],
         axes[0].mT @ inverse,
-        centre.log_volume,
+        (degrees + num_locals) / 2,
+        log_t_constant(degrees, num_locals) - centre.log_volume - frame.log_volume,
     )
     order = np.append(rows, blocks).astype(np.int32)
     return Conditional(order, jax.tree.map(as_float, frame), None, *map(as_float, fields))

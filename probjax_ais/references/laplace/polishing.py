@@ -10,11 +10,13 @@ from probjax_ais.references.conditional import Conditional
 from probjax_ais.references.laplace.nested import Marginal
 from probjax_ais.references.pool import Pool
 
-_MIN_STEPS, _MAX_STEPS, _MIN_PAIRS, _PAIRS_PER_FEATURE, _RIDGE = 4, 12, 128, 4, 0.1
-# In standard deviations of the drivers: how widely they are drawn, and how far they are tested.
-_WIDTH, _FAR = 2.0, 6.0
+_MIN_STEPS, _MAX_STEPS, _RIDGE = 5, 12, 1.0
+# With fewer, a regression adds as much noise in the tails as it takes away.
+_MIN_PAIRS, _PAIRS_PER_FEATURE, _MAX_PAIRS = 128, 10, 2048
+# In standard deviations of a driver, as Newton's method finds them: how widely its tails are drawn.
+TAIL_WIDTH = 4.0
 # In nats: a tail this far down has no mass to speak of, and draws that fit worse miss it.
-_NEGLIGIBLE_DEPTH, _MAX_MISFIT, _NUM_TESTS = 5.0, 4.0, 6
+_NEGLIGIBLE_DEPTH, _MAX_MISFIT, _NUM_TESTS = 5.0, 4.0, 3
 
 
 class Probe(NamedTuple):
@@ -70,10 +72,9 @@ def polish(
     rng: np.random.Generator, evaluate: Evaluate, size: int, fit: Conditional
 ) -> Conditional:
     """Regress Newton's steps on the features, until the misfit stops falling."""
-    count, last = max(_MIN_PAIRS, _PAIRS_PER_FEATURE * fit.means.shape[1]), np.inf
+    count, last = np.clip(_PAIRS_PER_FEATURE * fit.means.shape[1], _MIN_PAIRS, _MAX_PAIRS), np.inf
     for index in range(_MAX_STEPS):
-        u = rng.standard_normal((len(fit.frame.mean), count))
-        u[: len(fit.slopes)] *= _WIDTH * rng.uniform(0.5, 1.5, count)
+        u = _draw_globals(rng, fit, count)
         found, layer = probe(rng, evaluate, size, fit, u), index % len(fit.slopes)
         heights = found.marginal.logdensities
         is_sound = np.isfinite(heights + found.misfits)
@@ -89,10 +90,17 @@ def polish(
             means=fit.means + for_means, slopes=add_at(fit.slopes, layer, for_slopes)
         )
         misfit = np.average(found.misfits[is_sound], weights=shares)
-        if index + 1 >= max(_MIN_STEPS, len(fit.slopes)) and misfit > 0.85 * last:
+        if index + 1 >= max(_MIN_STEPS, len(fit.slopes) + 2) and misfit > 0.85 * last:
             break
         last = misfit
     return fit
+
+
+def _draw_globals(rng: np.random.Generator, fit: Conditional, count: int) -> np.ndarray:
+    """Draw standard globals, with one driver in the tails of most."""
+    rows, chosen = np.arange(len(fit.frame.mean))[:, None], rng.integers(-1, len(fit.slopes), count)
+    widths = np.where(rows == chosen, TAIL_WIDTH, np.where(rows < len(fit.slopes), 1.3, 1))
+    return widths * rng.standard_normal(widths.shape)
 
 
 def _regress(responses: np.ndarray, features: np.ndarray, shares: np.ndarray) -> np.ndarray:
@@ -101,17 +109,15 @@ def _regress(responses: np.ndarray, features: np.ndarray, shares: np.ndarray) ->
 
 
 def misses_mass(rng: np.random.Generator, marginal: Marginal, fit: Conditional) -> bool:
-    """Whether the globals have mass at the nearest places where the locals fit badly."""
-    u, num_drivers = np.zeros((len(fit.frame.mean), _MIN_PAIRS)), len(fit.slopes)
-    directions = rng.standard_normal((num_drivers, _MIN_PAIRS))
-    u[:num_drivers] = (
-        directions / np.linalg.norm(directions, axis=0) * np.linspace(0, _FAR, _MIN_PAIRS)
-    )
+    """Whether the globals have mass at the nearest or highest places where the locals fit badly."""
+    u = _draw_globals(rng, fit, 2 * _MIN_PAIRS)
+    u[len(fit.slopes) :] = 0
+    u = u[:, np.argsort(np.sum(u**2, axis=0))]
     found = probe(rng, marginal.evaluate, len(marginal.best.point), fit, u)
-    heights, is_central = found.marginal.logdensities, np.arange(_MIN_PAIRS) < _MIN_PAIRS / 8
-    is_bad = ~(found.misfits < _MAX_MISFIT + 2 * np.median(found.misfits[is_central]))
-    estimates, peak = heights - np.median(heights[is_central]), marginal.best.log_mass
-    for index in np.flatnonzero(is_bad)[:_NUM_TESTS]:
+    heights, central = found.marginal.logdensities, slice(_MIN_PAIRS // 8)
+    bad = np.flatnonzero(~(found.misfits < _MAX_MISFIT + 2 * np.median(found.misfits[central])))
+    estimates, peak = heights - np.median(heights[central]), marginal.best.log_mass
+    for index in np.union1d(bad[:_NUM_TESTS], bad[np.argsort(-heights[bad])[:_NUM_TESTS]]):
         exact = marginal.solve(fit.frame.place(u[:, [index]])[:, 0]).log_mass - peak
         if exact > max(-_NEGLIGIBLE_DEPTH, estimates[index] + _MAX_MISFIT / 2):
             return True
