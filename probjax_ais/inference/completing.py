@@ -2,6 +2,7 @@
 
 import dataclasses
 import operator
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -34,7 +35,7 @@ def completed_result(
     )
 
 
-@compiled
+@partial(compiled, effort=0)
 def _complete(
     key: jax.Array, complete: Code, posterior: PyTree, prior: PyTree, offender: PyTree
 ) -> tuple[PyTree, ...]:

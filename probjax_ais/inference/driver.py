@@ -128,16 +128,17 @@ def _thread_pools() -> ThreadpoolController:
 def begin(key: jax.Array, request: Request, shapes: Static, wishes: Wishes) -> tuple[Config, State]:
     """Check the model at draws of its prior, and prepare the first round."""
     key, problem, plan = xp.asarray(key), as_problem(request, shapes.value), wishes.plan
-    if is_host() and problem.suits_host:
+    is_light = problem.suits_host or problem.prefers_ascent
+    if is_host() and is_light:
         problem.model.compile_ahead(problem.anchor)
     found = None
     if shapes.value.may_have_bounds:
         found = _bounds(fork(key, 3), problem, wishes)
         problem = problem.within(found)
-    sample_prior = setup.sample_prior if problem.suits_host else _compiled_setup
+    sample_prior = setup.sample_prior if is_light else _compiled_setup
     prior, own = sample_prior(fork(key, 0), problem), None
     problem = problem.anchored(prior.anchor)
-    first = (_first if problem.suits_host else _compiled_first)(problem, prior, wishes.num_draws)
+    first = (_first if is_light else _compiled_first)(problem, prior, wishes.num_draws)
     if plan is not None:
         plan = _checked(plan, first, problem)
 

@@ -24,7 +24,7 @@ from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise, fork
 from probjax_ais.population.particles import lift, lower
-from probjax_ais.references.fitted import MAX_DENSE_SIZE, FittedReference
+from probjax_ais.references.fitted import MAX_DENSE_SIZE, FittedReference, conditional_of
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.search import CHEAP_OPERATIONS, MAX_SEARCH_SIZE
 from probjax_ais.tempering.kernel import Sampler
@@ -85,11 +85,17 @@ class Problem:
         is_small = suits_host(self.layout.size, self.num_particles)
         return is_small and isinstance(self.move, AdaptiveHmc)
 
-    def is_light(self, num_evaluations: Any) -> bool:
+    def is_light(self, num_evaluations: Any, source: Source) -> bool:
         """Whether NumPy is at work, and makes this many evaluations sooner than XLA compiles."""
+        if not (is_host() and isinstance(self.move, AdaptiveHmc)):
+            return False
+        # XLA would not speed up a solver's wait, or a reference's matrix products.
+        if self.model.profile.has_solver or conditional_of(source.fitted) is not None:
+            return True
         entries = _OVERHEAD_IN_ENTRIES / self.num_particles + self.layout.size
-        is_short = num_evaluations * entries < _MAX_HOST_WORK or self.model.profile.has_solver
-        return is_host() and self.suits_host and is_short
+        return (
+            self.suits_host or self.prefers_ascent
+        ) and num_evaluations * entries < _MAX_HOST_WORK
 
     @property
     def allows_search(self) -> bool:
@@ -150,6 +156,17 @@ class Problem:
         if not isinstance(self.move, AdaptiveHmc):
             return self
         return dataclasses.replace(self, move=self.move.using_gradient(is_usable))
+
+    def with_metric_of(self, source: Source) -> "Problem":
+        """Let a default move that is too large to fit a dense metric take that of a reference."""
+        move = self.move
+        if not (is_host() and isinstance(move, AdaptiveHmc) and move.needs_gradients) or move.dense:
+            return self
+        if source.fitted is None or source.origin != Origin.FITTED or not self.has_likelihood:
+            return self
+        root = source.fitted.linear_root()
+        root = root if root is None else root.astype(self.layout.dtype)
+        return dataclasses.replace(self, move=dataclasses.replace(move, root=root))
 
     @property
     def lacks_gradient(self) -> jax.Array:

@@ -69,12 +69,15 @@ class AdaptiveHmc(MetropolisMove):
 
     A trajectory that starts where the force is unusually strong takes shorter steps, so that
     a narrow mode or a funnel's neck does not freeze the particles in it.
+
+    A `root` of the posterior's covariance, shape (d, d), takes the place of a diagonal metric.
     """
 
     spare_rows = GAMMA_ROWS
     uses_gradient: jax.Array
     needs_gradients: bool = static()  # type: ignore[misc]
     dense: bool = static()
+    root: jax.Array | None = None
 
     @classmethod
     def default(cls, size: int, has_reverse_mode: bool) -> "AdaptiveHmc":
@@ -128,7 +131,7 @@ class AdaptiveHmc(MetropolisMove):
             columns, log_correction = student.draw(noise, current.columns)
             return batched.visit(columns), log_correction
 
-        metric = Metric(params.step_size * student.root.root)
+        metric = Metric(params.step_size * (student.root.root if self.root is None else self.root))
         jitter = materialise(noise.normal(1, current.columns.dtype)[0])
         brake = _log_brake(current, metric, batched)
         leapfrog = Leapfrog(metric, batched, materialise(xp.exp(_JITTER * jitter + brake)))

@@ -15,7 +15,7 @@ _SPARE_ROWS = 2**19
 # The locals follow a t law that is nearly Gaussian, but whose log stays moderate however far out.
 DEGREES_PER_LOCAL = 8
 # With more log stretch in all, rounding would part the draws from the density.
-_MAX_LOG_STRETCH = 6.0
+_MAX_LOG_STRETCH, _MAX_POWER = 6.0, 12.0
 
 
 class Conditional(NamedTuple):
@@ -30,6 +30,9 @@ class Conditional(NamedTuple):
         means: The locals' mean for each of the `features` of u, shape (m * b, f).
         slopes: The log stretches for each of the features that hold drivers alone, which come
             first, shape (k, m * b, e).
+        scalings: Each driver multiplies each local's own precision by `1 + a * expm1(r * driver)`.
+            These are a and r, shape (2, k, m * b, 1). They undo a non-centred parametrisation.
+        pivots: The part of the mean that is scaled too, shape (m * b, 1).
         turns: From the axes of each driver but the first to those of the one before, shape
             (k - 1, m, b, b).
         root: From the axes of the first driver to the coordinates, shape (m, b, b).
@@ -42,6 +45,8 @@ class Conditional(NamedTuple):
     marginal: Any
     means: jax.Array
     slopes: jax.Array
+    scalings: jax.Array
+    pivots: jax.Array
     turns: jax.Array
     root: jax.Array
     inverse_root: jax.Array
@@ -57,13 +62,26 @@ class Conditional(NamedTuple):
 
     def place(self, u: jax.Array, z: jax.Array, size: int) -> jax.Array:
         """Map u, shape (g, n), and standard locals, shape (m, b, n), to positions."""
-        offsets = self.stretched(u, z).reshape(-1, u.shape[1])
+        offsets = (self.stretched(u, z).reshape(-1, u.shape[1]) + self.pivots) * self.widths(u)[0]
         entries = [self.frame.place(u), offsets + product(self.means, self.features(u))]
         blank = xp.zeros((size + 1, u.shape[1]), offsets.dtype)
         return set_at(blank, self.rows, xp.concatenate(entries))[:size]
 
+    def linear_root(self, size: int) -> jax.Array:
+        """Return the slopes of `place` at the centre, shape (d, d), on the host."""
+        steps = xp.eye(len(self.rows), dtype=self.root.dtype)[:, self.rows < size] / 2
+        u, z = xp.split(xp.concatenate([steps, -steps], axis=1), [len(self.frame.mean)])
+        return xp.subtract(*xp.split(self.place(u, self._in_blocks(z), size), 2, axis=1))
+
+    def widths(self, u: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Return the locals' factors by `scalings`, and the slopes of their logs (k, m * b, n)."""
+        shares, rates = self.scalings
+        powers = shares * xp.exp(xp.clip(rates * u[: len(rates), None], -_MAX_POWER, _MAX_POWER))
+        precisions = 1 - shares + powers
+        return 1 / xp.sqrt(xp.prod(precisions, axis=0)), powers / precisions * (-rates / 2)
+
     def stretched(self, u: jax.Array, z: jax.Array) -> jax.Array:
-        """Return the locals' offsets from their mean."""
+        """Return the locals' offsets from their mean, before their `widths`."""
         stretches = xp.exp(self.log_stretches(u))
         for stretch, axes in zip(stretches[::-1], [*self.turns[::-1], self.root], strict=True):
             z = product(axes, stretch * z)
@@ -80,7 +98,9 @@ class Conditional(NamedTuple):
         entries, is_used = columns[xp.minimum(self.rows, size - 1)], (self.rows < size)[:, None]
         global_entries, local_entries = xp.split(entries, [len(self.frame.mean)])
         u = self.frame.whiten(global_entries)
-        offsets = (local_entries - product(self.means, self.features(u))) * is_used[len(u) :]
+        widths, drifts = self.widths(u)
+        scaled = (local_entries - product(self.means, self.features(u))) / widths
+        offsets = (scaled - self.pivots) * is_used[len(u) :]
         logs = self.log_stretches(u)
         shrinks = xp.exp(-logs)
         inverses = [self.inverse_root, *(turn.mT for turn in self.turns)]
@@ -93,6 +113,7 @@ class Conditional(NamedTuple):
         degrees = DEGREES_PER_LOCAL * len(self.means)
         spread = xp.sum(z * z, axis=(0, 1)) / degrees
         values += self.log_peak - self.power * xp.log1p(spread) - xp.sum(logs, axis=(0, 1, 2))
+        values -= xp.sum(xp.log(widths), axis=0)
 
         pull = -2 * self.power / degrees / (1 + spread) * z
         in_stretches = xp.zeros((), z.dtype)
@@ -101,9 +122,11 @@ class Conditional(NamedTuple):
             in_stretches = in_stretches + product(self.slopes[index].T, rates)
             pull = product(inverses[index].mT, shrinks[index] * pull)
         pull = pull.reshape(-1, count)
+        in_widths, pull = xp.sum(drifts * (1 + pull * scaled), axis=1), pull / widths
         spare = self.means.shape[1] - len(in_stretches)
         in_features = product(self.means.T, pull) + xp.pad(in_stretches, ((0, spare), (0, 0)))
         scores = scores - self.through_features(u, in_features)
+        scores = scores - xp.pad(in_widths, ((0, len(u) - len(in_widths)), (0, 0)))
         entries = xp.concatenate([product(self.frame.inverse_root.T, scores), pull])
         return values, set_at(xp.zeros((size + 1, count), z.dtype), self.rows, entries)[:size]
 

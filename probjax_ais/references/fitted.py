@@ -13,6 +13,7 @@ from probjax_ais._jax.arrays import (
     xp,
 )
 from probjax_ais.population.noise import Noise
+from probjax_ais.population.particles import take
 from probjax_ais.references.conditional import Conditional
 from probjax_ais.references.coupling import Coupling
 from probjax_ais.references.hierarchy import (
@@ -33,6 +34,8 @@ _MAX_FINE_SIZE = 16
 _COVER_MARGIN, _LOG_SPARE_SHARE = 1.0, -4.5
 # No part of a reference reads this far down its table of noise.
 _SPARE_ROWS = 2**20
+# In standard deviations, for a slope.
+_STEP = 0.5
 
 
 class FittedReference(NamedTuple):
@@ -95,6 +98,21 @@ class FittedReference(NamedTuple):
         for warp in reversed(self._warps):
             columns = control.when(warp.is_active, warp.apply, columns)
         return control.when(self.modes is not None and self.has_modes, add_modes, columns)
+
+    def linear_root(self) -> jax.Array | None:
+        """Return a root of the covariance near the centre, on the host, unless it has none."""
+        mixture, size = self.mixture, len(self.coupling.drivers)
+        if mixture is not None and mixture.num_parts:
+            part = take(mixture.parts, xp.argmax(mixture.log_shares))
+            centre, steps = part.mean[:, None], _STEP * part.root
+        elif self.conditional is not None and not self.marginals.is_fitted:
+            return self.conditional.linear_root(size)
+        else:
+            return None
+        points = xp.concatenate([centre, centre + steps], axis=1)
+        for warp in reversed(self._warps):
+            points = control.when(warp.is_active, warp.apply, points)
+        return (points[:, 1:] - points[:, :1]) / _STEP
 
     def with_modes(self, modes: Mixture | None) -> "FittedReference":
         """Add the modes of an earlier reference. Those that this one covers keep little share."""

@@ -42,7 +42,6 @@ class Target(NamedTuple):
 
     Attributes:
         evaluate: Gives its log and its scores.
-        evaluate_trial: Likewise for a step of a climb, which may as well get NaN as be slow.
         compare: Also gives its log ratio to the density that the sampler starts from.
         draw: Maps a key and a count to points among which to search.
         group: How many batches to draw and evaluate at once.
@@ -55,7 +54,6 @@ class Target(NamedTuple):
     width: int
     group: int
     num_climbs: int | None = None
-    evaluate_trial: Evaluate | None = None
 
 
 class Known(NamedTuple):
@@ -109,7 +107,7 @@ def find_modes(
     shape, size = known.shape, len(known.shape.mean)
 
     def evaluate(whitened: jax.Array) -> Pool:
-        return _whitened(shape, (target.evaluate_trial or target.evaluate)(shape.place(whitened)))
+        return _whitened(shape, target.evaluate(shape.place(whitened)))
 
     def survey(columns: jax.Array) -> tuple[Pool, jax.Array]:
         points, log_ratios = target.compare(columns)
@@ -125,9 +123,13 @@ def find_modes(
     promises = xp.where(is_missed & ~xp.isnan(promises), promises, -xp.inf)
     spent = num_batches + share * as_float(ends.num_steps + 1)
     candidates = Candidates(peaks, promises, ceilings == xp.inf)
-    arguments = candidates, shape, known.log_mass, target.width, max_batches - spent
+    width = min(max(count, 64 * (2 + size // 24)), target.width)  # Enough to show a mode's shape.
+    allowance = (max_batches - spent) * (target.width / width)
+    arguments = candidates, shape, known.log_mass, width, allowance
     modes, is_crowded, more = cover(fork(key, 1), survey, *arguments)
-    return Found(modes, is_crowded, spent + more, peaks.logdensities)
+    return Found(
+        modes, is_crowded, spent + as_float(more) * (width / target.width), peaks.logdensities
+    )
 
 
 def _ceilings(known: Known, starts: Pool) -> jax.Array:

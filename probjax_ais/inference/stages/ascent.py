@@ -69,7 +69,7 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
         route=state.route._replace(
             source=Source(xp.int32(Origin.FITTED), reference, source.middles)
         ),
-        num_batches=xp.int32(1),
+        num_batches=xp.int32(1 if found.divergence < 0.1 else 4),
         findings=state.findings._replace(
             search=state.findings.search._replace(has_arrived=has_arrived)
         ),

@@ -6,7 +6,7 @@ import jax
 from jax.typing import ArrayLike
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import as_float, xp
+from probjax_ais._jax.arrays import as_float, is_host, xp
 from probjax_ais._jax.control import keeping_dtypes, select, when
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.pytrees import PyTree
@@ -45,7 +45,9 @@ def send(
     affordable = xp.maximum((limit - state.spent) // cost, as_float(runs.weights.num_batches)) + 1
     for_now = xp.fmin(count, affordable).astype(xp.int32)
 
-    is_light = problem.is_light(state.spent + count * cost)
+    if is_host() and route.num_steps > 0:
+        problem = problem.with_metric_of(route.source)
+    is_light = problem.is_light(state.spent + count * cost, route.source)
     problem = dataclasses.replace(
         state.findings.applied_to(problem), nan_limit=_nan_limit(problem, state)
     )

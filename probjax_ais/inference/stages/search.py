@@ -55,7 +55,7 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
     # Where climbs stand in for a pilot they must go all the way, so a dear model gets fewer.
     num_climbs = problem.model.profile.width if _lacks_pilot(state) else width
     hurried = partial(problem.evaluate, is_hurried=True)
-    target = Target(problem.evaluate, compare, draw, width, group, num_climbs, hurried)
+    target = Target(hurried, compare, draw, width, group, num_climbs)
     known = _known(problem, goal, state)
     found = find_modes(key, target, known, num_batches, max_batches=7 * share)
 

@@ -1,5 +1,6 @@
 """From a point near a peak to a reference, with as few evaluations as will do."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from probjax_ais.references.ascent import Evaluate
 from probjax_ais.references.fitted import FittedReference, pruned
 from probjax_ais.references.fitting import fit_reference
 from probjax_ais.references.laplace import nested, polishing
-from probjax_ais.references.laplace.newton import Local, settle
+from probjax_ais.references.laplace.newton import Local, average_over, settle
 from probjax_ais.references.laplace.structure import (
     Structure,
     drivers_given,
@@ -22,7 +23,8 @@ from probjax_ais.references.laplace.structure import (
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.student import Gaussian, Student
 
-_MAX_NEWTON_STEPS, _MAX_REFITS, _NUM_DRAWS, _MIN_DISTINCT = 25, 2, 512, 32
+_MAX_NEWTON_STEPS, _MAX_AVERAGING_STEPS = 25, 10
+_MAX_REFITS, _NUM_DRAWS, _MIN_DISTINCT = 2, 512, 32
 # The globals are first drawn from t laws, this share of them from one for each driver's tails.
 _DEGREES_OF_GLOBALS, _SPARE_SHARE = 8, 0.6
 # The least and the most that each of those keeps.
@@ -50,33 +52,34 @@ def approximate(
     rng: np.random.Generator, evaluate: Evaluate, peak: np.ndarray, quantiles: np.ndarray
 ) -> Approximation | None:
     """Fit a reference near `peak`. `quantiles`, shape (2, d), bound the bulk of the prior."""
-    scales, shares = local_scales(rng, evaluate, peak, np.ptp(quantiles, axis=0) / 4)
-    size, plain = len(peak), None
-    structure = find_structure(evaluate, peak + scales * rng.standard_normal(size), scales, shares)
-    if size <= _MAX_REFITTED_SIZE or not structure.num_drivers:
+    scales, skews = local_scales(rng, evaluate, peak, np.ptp(quantiles, axis=0) / 4)
+    size = len(peak)
+    structure = find_structure(evaluate, peak + scales * rng.standard_normal(size), scales, skews)
+    conditional = partial(_conditional, rng, evaluate, peak, scales, quantiles)
+    if size > _MAX_REFITTED_SIZE:
+        if structure.num_drivers and (found := conditional(structure)):
+            return found
         gaussian = _laplace(evaluate, peak, scales)
-        if gaussian and size <= _MAX_REFITTED_SIZE:
-            plain = _refitted(rng, evaluate, _student(gaussian, 2 * size + 4), _GOOD_DIVERGENCE)
-        elif gaussian:
-            plain = _refitted(rng, evaluate, _student(gaussian, 8 * size), np.inf)
-        if size == 1 or (plain and not plain.is_rough):
-            return plain
-        if gaussian and size <= _MAX_REFITTED_SIZE and not structure.num_drivers:
-            structure = drivers_given(rng, evaluate, gaussian, shares)
-    if not structure.num_drivers:
+        gaussian = gaussian and average_over(rng, evaluate, gaussian, _MAX_AVERAGING_STEPS)
+        return gaussian and _refitted(rng, evaluate, _student(gaussian, 8 * size), np.inf)
+
+    gaussian = _laplace(evaluate, peak, scales)
+    plain = gaussian and _refitted(
+        rng, evaluate, _student(gaussian, 2 * size + 4), _GOOD_DIVERGENCE
+    )
+    if size == 1 or (plain and not plain.is_rough):
         return plain
-    # The peak of a hierarchy may lie far down the neck of a funnel.
-    start, drivers = peak.copy(), structure.global_rows[: structure.num_drivers]
-    start[drivers] = np.clip(peak, *quantiles)[drivers]
-    if np.any(start != peak):
-        scales = local_scales(rng, evaluate, start, scales)[0]
-    found = filter(None, (plain, _conditional(rng, evaluate, start, scales, structure)))
-    return min(found, key=lambda x: (x.is_rough, x.divergence), default=None)
+    if gaussian and not structure.num_drivers:
+        structure = drivers_given(rng, evaluate, gaussian, skews)
+    both = filter(None, (plain, conditional(structure) if structure.num_drivers else None))
+    return min(both, key=lambda x: (x.is_rough, x.divergence), default=None)
 
 
 def _laplace(evaluate: Evaluate, start: np.ndarray, scales: np.ndarray) -> Gaussian | None:
     dense = Structure.dense(len(start))
-    local = settle(evaluate, dense, Local.of(dense, start, scales), _MAX_NEWTON_STEPS)
+    local = settle(
+        evaluate, dense, Local.of(dense, start, scales), _MAX_NEWTON_STEPS, allows_skew=False
+    )
     if not np.isfinite(local.log_mass):
         return None
     root = local.root[0]
@@ -86,11 +89,16 @@ def _laplace(evaluate: Evaluate, start: np.ndarray, scales: np.ndarray) -> Gauss
 def _conditional(
     rng: np.random.Generator,
     evaluate: Evaluate,
-    start: np.ndarray,
+    peak: np.ndarray,
     scales: np.ndarray,
+    quantiles: np.ndarray,
     structure: Structure,
 ) -> Approximation | None:
-    size = len(start)
+    # The peak of a hierarchy may lie far down the neck of a funnel.
+    size, start, drivers = len(peak), peak.copy(), structure.global_rows[: structure.num_drivers]
+    start[drivers] = np.clip(peak, *quantiles)[drivers]
+    if np.any(start != peak):
+        scales = local_scales(rng, evaluate, start, scales)[0]
     marginal = nested.Marginal(evaluate, structure, Local.of(structure, start, scales))
     frame = nested.fit_globals(marginal, scales) if marginal.best.change < 1 else None
     if (fit := frame and nested.fit_locals(marginal, frame)) is None:

@@ -11,9 +11,11 @@ from probjax_ais.references.laplace.structure import Structure
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.student import Gaussian, log_t_constant
 
-_MAX_FIRST_STEPS, _MAX_INNER_STEPS, _MAX_OUTER_STEPS, _MAX_CLIMB_STEPS = 20, 6, 4, 40
+_MAX_FIRST_STEPS, _MAX_INNER_STEPS, _MAX_OUTER_STEPS, _MAX_CLIMB_STEPS = 14, 7, 4, 40
 # In standard deviations of the globals: where the locals are fitted.
 _NEAR = 1.5
+# A precision that changes less than this, or at a higher rate, may show only rounding.
+_MIN_CONTRAST, _MAX_RATE = 0.01, 3.0
 
 
 class Marginal:
@@ -67,36 +69,40 @@ def fit_locals(marginal: Marginal, frame: Gaussian) -> Conditional | None:
     """Interpolate the locals' Gaussians between points on each axis of `frame`."""
     (rows, num_drivers, blocks), size = marginal.structure, len(marginal.best.point)
     centre = marginal.solve(frame.mean)
-    inverse, curves = np.linalg.inv(centre.root), driver_curves(_NEAR)[0]
-    line, square, end = curves[0], curves[2], 1 + len(curves) * num_drivers
+    pairs = [
+        [marginal.solve(frame.mean + x) for x in (axis, -axis)] for axis in _NEAR * frame.root.T
+    ]
+    if not np.isfinite(centre.log_mass + sum(x.log_mass for pair in pairs for x in pair)):
+        return None
+    inverse, middle = np.linalg.inv(centre.root), np.append(centre.point, 0)[blocks]
+    shifts = np.array([[np.append(x.point, 0)[blocks] - middle for x in pair] for pair in pairs])
+    roots = np.array([[x.root for x in pair] for pair in pairs[:num_drivers]])
+    scalings, widths = _scalings(np.sum(np.linalg.inv(roots) ** 2, -2) / np.sum(inverse**2, -2))
 
-    def mean_of(local: Local) -> np.ndarray:
-        return np.append(local.point, 0)[blocks].ravel()
+    # The means are scaled too, if that leaves them nearer to straight lines.
+    scaled = shifts[:num_drivers] - (widths - 1) * middle
+    bends = [
+        np.sum((inverse @ x.sum(axis=1)[..., None]) ** 2) for x in (scaled, shifts[:num_drivers])
+    ]
+    pivots = middle * (bends[0] < bends[1])
+    shifts[:num_drivers] -= (widths - 1) * pivots
+    axes, logs = zip(
+        *(_stretches(*x, blocks == size) for x in inverse @ (roots / widths[..., None])),
+        strict=True,
+    )
 
-    # The features are a table. Its first column is 1, the drivers' curves and the other globals.
-    means = np.zeros((blocks.size, end + len(rows) - num_drivers, 1 + num_drivers))
-    slopes, axes = np.zeros((num_drivers, blocks.size, end, 1 + num_drivers)), []
-    means[:, 0, 0] = mean_of(centre)
-    for index, axis in enumerate(_NEAR * frame.root.T):
-        forth, back = marginal.solve(frame.mean + axis), marginal.solve(frame.mean - axis)
-        if not np.isfinite(forth.log_mass + back.log_mass + centre.log_mass):
-            return None
-        up, down = mean_of(forth) - mean_of(centre), mean_of(back) - mean_of(centre)
-        if index >= num_drivers:
-            means[:, end + index - num_drivers, 0] = (up - down) / (2 * _NEAR)
-            continue
-        vectors, logs = _stretches(inverse @ forth.root, inverse @ back.root, blocks == size)
-        axes.append(vectors)
-        for table, (first, second) in (means, (up, down)), (slopes[index], logs.reshape(2, -1)):
-            table[:, 1 + index, 0] = (first - second) / (2 * line)
-            table[:, 1 + 2 * num_drivers + index, 0] = (first + second) / (2 * square)
-
-    turns = np.array(axes[:-1]).reshape(-1, *centre.root.shape).mT @ np.array(axes)[1:]
+    slopes = [
+        _interpolated(x[None], index, num_drivers, num_drivers) for index, x in enumerate(logs)
+    ]
+    means = _interpolated(shifts, 0, num_drivers, len(rows))
+    means[:, 0] = (middle - pivots).ravel()
     degrees, num_locals = DEGREES_PER_LOCAL * blocks.size, size - len(rows)
     fields = (
-        means.reshape(blocks.size, -1),
-        slopes.reshape(num_drivers, blocks.size, -1),
-        turns,
+        means,
+        slopes,
+        scalings.reshape(2, num_drivers, -1, 1),
+        pivots.reshape(-1, 1),
+        np.array(axes[:-1]).reshape(-1, *centre.root.shape).mT @ np.array(axes)[1:],
         centre.root @ axes[0],
         axes[0].mT @ inverse,
         (degrees + num_locals) / 2,
@@ -104,6 +110,38 @@ def fit_locals(marginal: Marginal, frame: Gaussian) -> Conditional | None:
     )
     order = np.append(rows, blocks).astype(np.int32)
     return Conditional(order, jax.tree.map(as_float, frame), None, *map(as_float, fields))
+
+
+def _scalings(ratios: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Fit `Conditional.scalings` to precisions on both sides of the centre, over those there.
+
+    Takes shape (k, 2, m, b), and also returns the widths that the fit gives there.
+    """
+    forth, back = ratios.swapaxes(0, 1)
+    growth = (forth - 1) / (1 - back)
+    shares, rates = (forth - 1) / (growth - 1), np.log(growth) / _NEAR
+    fits = (shares > 0) & (shares < 1) & (np.abs(rates) < _MAX_RATE)
+    rates = np.where(fits, rates, np.log(forth / back) / (2 * _NEAR))
+    shares = np.where(fits, shares, 1) * (np.abs(np.log(forth / back)) > _MIN_CONTRAST)
+    widths = [(1 + shares * np.expm1(x * rates)) ** -0.5 for x in (_NEAR, -_NEAR)]
+    return np.stack([shares, rates]), np.stack(widths, axis=1)
+
+
+def _interpolated(
+    changes: np.ndarray, first: int, num_drivers: int, num_globals: int
+) -> np.ndarray:
+    """Return coefficients of the features that give `changes` on both sides of some globals."""
+    curves = driver_curves(_NEAR)[0]
+    end = 1 + len(curves) * num_drivers
+    # The features are a table. Its first column is 1, the drivers' curves and the other globals.
+    table = np.zeros((changes[0, 0].size, end + num_globals - num_drivers, 1 + num_drivers))
+    for index, (forth, back) in enumerate(changes.reshape(len(changes), 2, -1), first):
+        if index < num_drivers:
+            table[:, 1 + index, 0] = (forth - back) / (2 * curves[0])
+            table[:, 1 + 2 * num_drivers + index, 0] = (forth + back) / (2 * curves[2])
+        else:
+            table[:, end + index - num_drivers, 0] = (forth - back) / (2 * _NEAR)
+    return table.reshape(len(table), -1)
 
 
 def _stretches(

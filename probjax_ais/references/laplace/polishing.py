@@ -10,7 +10,7 @@ from probjax_ais.references.conditional import Conditional
 from probjax_ais.references.laplace.nested import Marginal
 from probjax_ais.references.pool import Pool
 
-_MIN_STEPS, _MAX_STEPS, _RIDGE = 5, 12, 1.0
+_MIN_STEPS, _MAX_STEPS, _RIDGE = 4, 12, 1.0
 # With fewer, a regression adds as much noise in the tails as it takes away.
 _MIN_PAIRS, _PAIRS_PER_FEATURE, _MAX_PAIRS = 128, 10, 2048
 # In standard deviations of a driver, as Newton's method finds them: how widely its tails are drawn.
@@ -47,7 +47,9 @@ def probe(
     residuals = (points.scores - scores)[np.minimum(fit.rows, size - 1)] * is_used
     forth, back = np.split(residuals / 2, 2, axis=1)
     of_globals, of_locals = np.split(forth + back, [len(u)])
+    widths, drifts = fit.widths(u)
     in_u = fit.frame.root.T @ of_globals + fit.through_features(u, fit.means.T @ of_locals)
+    in_u[: len(drifts)] += np.sum(drifts * (widths * fit.pivots * of_locals), axis=1)
     logdensities = np.mean((points.logdensities - values).reshape(2, count), axis=0)
 
     layers = list(zip(np.exp(fit.log_stretches(u)), [fit.root, *fit.turns], strict=True))
@@ -55,14 +57,14 @@ def probe(
     for stretch, axes in layers[::-1]:
         outputs.append(stretch * z)
         z = axes @ outputs[-1]
-    even, odd = of_locals.reshape(z.shape), (forth - back)[len(u) :].reshape(z.shape)
+    even, odd = ((widths * x).reshape(z.shape) for x in (of_locals, (forth - back)[len(u) :]))
     for (stretch, axes), output in zip(layers, outputs[::-1], strict=True):
         even, odd = axes.mT @ even, axes.mT @ odd
         stretch_steps.append(np.clip(odd * output / 2, -1, 1).reshape(-1, count))
         even, odd = stretch * even, stretch * odd
     return Probe(
         Pool(u, np.where(np.isfinite(logdensities), logdensities, -np.inf), in_u),
-        fit.stretched(u, even).reshape(-1, count),
+        widths * fit.stretched(u, even).reshape(-1, count),
         stretch_steps,
         np.sum(even**2 + odd**2, axis=(0, 1)) / 2,
     )
@@ -73,26 +75,28 @@ def polish(
 ) -> Conditional:
     """Regress Newton's steps on the features, until the misfit stops falling."""
     count, last = np.clip(_PAIRS_PER_FEATURE * fit.means.shape[1], _MIN_PAIRS, _MAX_PAIRS), np.inf
+    before = fit
     for index in range(_MAX_STEPS):
         u = _draw_globals(rng, fit, count)
         found, layer = probe(rng, evaluate, size, fit, u), index % len(fit.slopes)
-        heights = found.marginal.logdensities
-        is_sound = np.isfinite(heights + found.misfits)
+        is_sound = np.isfinite(found.marginal.logdensities + found.misfits)
+        heights, misfits = found.marginal.logdensities[is_sound], found.misfits[is_sound]
         if is_sound.mean() < 0.5:
-            break
+            return before
         # Points count less where there is little mass, or where one step would go astray.
-        depths = np.maximum(np.quantile(heights[is_sound], 0.75) - heights[is_sound], 0)
-        shares, features = (1 + depths / 4) ** -3, fit.features(u)[:, is_sound]
+        shares = (1 + np.maximum(np.quantile(heights, 0.9) - heights, 0) / 6) ** -3
+        misfit = np.mean(np.log(misfits + 0.1))
+        if misfit > last + 0.5:
+            return before
+        if index >= max(_MIN_STEPS, len(fit.slopes) + 1) and misfit > last - 0.1:
+            break
+        features, steps = fit.features(u)[:, is_sound], found.stretch_steps[layer][:, is_sound]
         for_means = _regress(found.mean_steps[:, is_sound], features, shares)
-        steps = found.stretch_steps[layer][:, is_sound]
         for_slopes = _regress(steps, features[: fit.slopes.shape[2]], shares)
+        before, last = fit, misfit
         fit = fit._replace(
             means=fit.means + for_means, slopes=add_at(fit.slopes, layer, for_slopes)
         )
-        misfit = np.average(found.misfits[is_sound], weights=shares)
-        if index + 1 >= max(_MIN_STEPS, len(fit.slopes) + 2) and misfit > 0.85 * last:
-            break
-        last = misfit
     return fit
 
 

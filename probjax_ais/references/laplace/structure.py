@@ -8,8 +8,7 @@ from probjax_ais.references.ascent import Evaluate
 from probjax_ais.references.student import Gaussian
 
 _MAX_DRIVERS = 6
-# A driver's score has at least this share of its variance beyond what is linear in the position.
-_MIN_CURVED_SHARE = 0.004
+_MIN_SQUARED_SKEW = 0.004
 _NUM_PAIRS, _MAX_ROUNDS = 16, 12
 # In nats. Log weights that spread no more than this need no further driver.
 _GOOD_SPREAD = 0.5
@@ -37,8 +36,13 @@ class Structure(NamedTuple):
 def local_scales(
     rng: np.random.Generator, evaluate: Evaluate, point: np.ndarray, guess: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return each coordinate's width given all the others, and the curved share of its score."""
-    scales, shares = guess, np.zeros_like(guess)
+    """Return each coordinate's width given all the others, and its squared skew.
+
+    That is the change in its score, beyond the linear one, when all coordinates move. It is large
+    if the coordinate changes the curvature of many.
+    """
+    scales, skews = guess, np.zeros_like(guess)
+    centre = evaluate(point[:, None]).scores
     for _ in range(_MAX_ROUNDS):
         offsets = scales[:, None] * rng.standard_normal((len(point), _NUM_PAIRS))
         points = evaluate(point[:, None] + np.hstack([offsets, -offsets]))
@@ -46,31 +50,36 @@ def local_scales(
         if is_sound.mean() < 0.75:
             scales = scales / 8
             continue
-        forth, back = (x[:, is_sound] for x in np.split(scales[:, None] * points.scores, 2, axis=1))
-        odd, even = np.mean((forth - back) ** 2, axis=1) / 4, np.var(forth + back, axis=1) / 4
-        factors = np.clip((odd + even) ** -0.25, 1e-3, 4)
-        scales, shares = np.minimum(scales * factors, 10 * guess), even / (1 + odd + even)
+        changes = scales[:, None] * (points.scores - centre)
+        forth, back = (x[:, is_sound] for x in np.split(changes, 2, axis=1))
+        odd, even = np.mean((forth - back) ** 2, axis=1) / 4, (forth + back) / 2
+        factors = np.clip((odd + np.var(even, axis=1)) ** -0.25, 1e-3, 4)
+        scales, skews = (
+            np.minimum(scales * factors, 10 * guess),
+            np.mean(even**2, axis=1) / (1 + odd),
+        )
         if np.all(np.abs(np.log(factors)) < 0.5):
             break
-    return scales, np.nan_to_num(shares)
+    return scales, np.nan_to_num(skews)
 
 
 def find_structure(
-    evaluate: Evaluate, point: np.ndarray, scales: np.ndarray, shares: np.ndarray
+    evaluate: Evaluate, point: np.ndarray, scales: np.ndarray, skews: np.ndarray
 ) -> Structure:
     """Make globals of the drivers, and of any few others that join the rest into one block.
 
     Two coordinates meet if moving one changes any bit of the other's score at a typical `point`.
-    A driver meets many, and its curved share stands out.
+    A driver meets many, and their number or its skew stands out.
     """
     size = len(point)
     scores = evaluate(point[:, None] + np.hstack([np.diag(scales), np.zeros((size, 1))])).scores
     meets = scores[:, :-1] != scores[:, -1:]
     meets |= meets.T | np.eye(size, dtype=bool)
     degrees = meets.sum(axis=0).astype(float)
-    merits = np.where(4 * degrees >= degrees.max(), shares, 0)
+    merits = np.where(3 * degrees >= size, skews, 0)
     drivers = np.argsort(-merits)[: min(_MAX_DRIVERS, size // 3)]
-    drivers = drivers[merits[drivers] > max(_MIN_CURVED_SHARE, 3 * np.median(shares))]
+    stands_out = (degrees > 3 * np.median(degrees)) | (skews > 3 * np.median(skews))
+    drivers = drivers[(merits[drivers] > _MIN_SQUARED_SKEW) & stands_out[drivers]]
     if not len(drivers):
         return Structure.dense(size)
     degrees[drivers] = np.inf
@@ -87,7 +96,7 @@ def find_structure(
 
 
 def drivers_given(
-    rng: np.random.Generator, evaluate: Evaluate, gaussian: Gaussian, shares: np.ndarray
+    rng: np.random.Generator, evaluate: Evaluate, gaussian: Gaussian, skews: np.ndarray
 ) -> Structure:
     """Fix coordinates one by one, each time that which leaves the rest most like `gaussian`.
 
@@ -107,7 +116,7 @@ def drivers_given(
     while len(drivers) < max(min(_MAX_DRIVERS, size // 3), 1) and least > _GOOD_SPREAD:
         misfits = np.array([np.inf if x in drivers else misfit([*drivers, x]) for x in range(size)])
         # Either factor of a product would do, but a scale's effect is the smoother.
-        least, merits = misfits.min(), np.where(misfits <= 1.5 * misfits.min(), shares, -1)
+        least, merits = misfits.min(), np.where(misfits <= 1.5 * misfits.min(), skews, -1)
         merits[drivers] = -2
         drivers.append(int(np.argmax(merits)))
     return Structure(np.array(drivers), len(drivers), np.delete(np.arange(size), drivers)[None])
