@@ -1,6 +1,7 @@
 """A user's model, seen in coordinates that are free of its declared bounds."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -19,6 +20,7 @@ from probjax_ais.densities.supports import Support
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise, as_keys
 from probjax_ais.population.particles import is_real
+from probjax_ais.population.quick_gamma import with_quick_gamma
 
 
 class Reference(NamedTuple):
@@ -83,12 +85,12 @@ class Law:
         words = noise.bits(2)
         if not is_host():
             return _sample(self.user_sample, words)
-        return call_often(_sample, self.user_sample, words, effort=self.effort)
+        return call_often(_sample_soon, self.user_sample, words, effort=self.effort)
 
     def compile_ahead(self, width: int) -> None:
         """Start compiling what `sample` needs on the host."""
         compile_ahead(
-            _sample, self.user_sample, np.zeros((2, width), np.uint32), effort=self.effort
+            _sample_soon, self.user_sample, np.zeros((2, width), np.uint32), effort=self.effort
         )
 
     def draw(self, noise: Noise) -> PyTree:
@@ -146,8 +148,12 @@ class Likelihood:
         return self.function(self.prior.constrain(free)[0])
 
 
-def _sample(sample: Code, words: jax.Array) -> PyTree:
-    draws = jax.vmap(sample.__call__)(as_keys(words))
+def _sample_soon(sample: Code, words: jax.Array) -> PyTree:
+    return _sample(with_quick_gamma(sample.__call__), words)
+
+
+def _sample(sample: Callable[[jax.Array], PyTree], words: jax.Array) -> PyTree:
+    draws = jax.vmap(partial(sample))(as_keys(words))
     return jax.tree.map(lambda leaf: xp.asarray(leaf, leaf.dtype), draws)  # Not weak.
 
 

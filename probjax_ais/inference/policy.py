@@ -1,7 +1,6 @@
 """What the next round does and how large it is, as a pure function of a few numbers."""
 
 import enum
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -250,13 +249,13 @@ def _needs_pilot(
     stage, variance, count = last.order.stage, last.weights.variance, last.weights.num_runs
     from_prior = xp.equal(last.order.origin, Origin.PRIOR)
     price = last.num_particles * xp.where(from_prior, _COST_OF_EXPLORING, _COST_OF_REFINING)
-    price *= max(math.sqrt(last.num_coordinates) / 4, 1)  # Trajectories and pools grow with it.
+    price *= max(last.num_coordinates / 32, 1)  # Trajectories and pools grow with it.
     annealed_cost = _MAX_ANNEALED_TRIAL * batch_cost(history.min_steps.astype(xp.int32))
     was_detour = (history.min_steps > 0) & (cost > annealed_cost)
     may_gain = from_prior | (history.refinements_left > 0) | was_detour
     pays = (xp.minimum(cost, left) > price) & may_gain
     may_grow = (variance < count / _MIN_PLAIN_EFFECTIVE) & (count < price / 6)
-    is_stuck = ~may_grow | (stage == Stage.FINAL)
+    is_stuck = ~may_grow | ((stage == Stage.FINAL) & (count > price / 32))
 
     is_repeat = (history.num_explorations > 0) | last.has_own_reference
     is_unrefined = ~from_prior & (history.first_misfit > -xp.inf) & last.has_likelihood

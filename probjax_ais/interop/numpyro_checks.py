@@ -30,6 +30,7 @@ from probjax_ais.interop.numpyro_sites import (
     release,
     terms,
 )
+from probjax_ais.population.quick_gamma import with_quick_gamma
 
 type Flags = dict[str, jax.Array]
 
@@ -171,7 +172,9 @@ def _refuse(message: str, flags: Flags) -> None:
 @partial(compiled, static_argnums=1, effort=0)
 def _shares(test: Code, num_draws: int) -> Flags:
     keys = jax.random.split(jax.random.key(0), num_draws)
-    flags = jax.lax.map(test.__call__, keys, batch_size=min(num_draws, _NUM_AT_ONCE))
+    flags = jax.lax.map(
+        with_quick_gamma(test.__call__), keys, batch_size=min(num_draws, _NUM_AT_ONCE)
+    )
     return jax.tree.map(jnp.mean, flags)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -22,7 +22,9 @@ from probjax_ais.references.student import Gaussian, Student, match_scores
 # Maps positions (d, n) to the target there, and to whether the sampler never goes there, (n,).
 type Survey = Callable[[jax.Array], tuple[Pool, jax.Array]]
 
-_NUM_ROUNDS, _MAX_FRUITLESS = 5, 3
+_MIN_ROUNDS, _NUM_ROUNDS, _MAX_FRUITLESS = 3, 5, 3
+# In nats: a peak whose first matched draws fall this short of the known mass gets no more.
+_HOPELESS = 25.0
 # A mode with less of the known mass than this is left out.
 _LEAST_MASS = 0.002
 # One that finds no room spoils the estimate only if it has more than this.
@@ -99,7 +101,10 @@ def cover(
             points, is_missed = survey(columns)
             return points, is_missed & ~_covers(modes, state.log_mass, columns, points.logdensities)
 
-        local, log_mass = _weigh_mode(fork(key, num_batches), survey_rest, start, width)
+        floor = state.log_mass - _HOPELESS - size / 4
+        local, log_mass, spent = _weigh_mode(
+            fork(key, num_batches), survey_rest, start, width, floor
+        )
         matters = log_mass > state.log_mass + math.log(_LEAST_MASS)
         is_heavy = log_mass > state.log_mass + math.log(_LEAST_CROWDING_MASS)
         has_room = modes.num_parts < len(modes.log_shares)
@@ -111,7 +116,7 @@ def cover(
         num_fruitless = state.num_fruitless + ~(matters & has_room)
         is_same |= is_due & (num_fruitless == _MAX_FRUITLESS)
         return _Attempts(
-            Cover(more, is_heavy & ~has_room, num_batches + _NUM_ROUNDS),
+            Cover(more, is_heavy & ~has_room, num_batches + spent),
             xp.where(is_same | (xp.arange(count) == chosen), -xp.inf, state.promises),
             total,
             num_fruitless % _MAX_FRUITLESS,
@@ -138,13 +143,19 @@ class _Guess(NamedTuple):
 
 
 def _weigh_mode(
-    key: jax.Array, survey: Survey, start: Gaussian, width: int
-) -> tuple[Gaussian, jax.Array]:
-    """Find the width of the peak at the mean of `start`, then its shape from scores."""
+    key: jax.Array, survey: Survey, start: Gaussian, width: int, floor: jax.Array
+) -> tuple[Gaussian, jax.Array, jax.Array]:
+    """Find the width of the peak at the mean of `start`, then its shape from scores.
+
+    Returns a Gaussian, its log mass and the batches spent. It gives up on a mass below `floor`.
+    """
     size, log_widths = len(start.mean), as_float(np.linspace(*_LOG_WIDTHS, width))
 
-    def refine(index: jax.Array, carry: tuple[Gaussian, _Guess]) -> tuple[Gaussian, _Guess]:
-        old, best = carry
+    def is_open(carry: tuple[jax.Array, Gaussian, _Guess, jax.Array]) -> jax.Array:
+        return (carry[0] < _NUM_ROUNDS) & ((carry[0] < _MIN_ROUNDS) | (carry[3] > floor))
+
+    def refine(carry: tuple[jax.Array, Gaussian, _Guess, jax.Array]) -> Any:
+        index, old, best, _ = carry
         normals = Noise.of(fork(key, index), width).normal(size, old.mean.dtype)
         offsets = normals * xp.where(index == 0, xp.exp(log_widths), 1)
         points, is_missed = survey(old.place(offsets))
@@ -163,7 +174,11 @@ def _weigh_mode(
         log_weights = xp.where(is_missed, log_weights, -xp.inf)
         log_mass = weights.log_sum(log_weights)[0] - math.log(width)
         guess = _Guess(old, log_mass, xp.where(index == 0, 0, weights.ess(log_weights)))
-        return select(index == 0, scaled, matched), select(guess.ess > best.ess, guess, best)
+        best = select(guess.ess > best.ess, guess, best)
+        return index + 1, select(index == 0, scaled, matched), best, as_float(log_mass)
 
-    first = start, _Guess(start, as_float(-xp.inf), as_float(0))
-    return control.fori_loop(0, _NUM_ROUNDS, refine, first)[1][:2]
+    nothing = _Guess(start, as_float(-xp.inf), as_float(0))
+    count, _, best, _ = control.while_loop(
+        is_open, refine, (xp.int32(0), start, nothing, nothing[1])
+    )
+    return best.gaussian, best.log_mass, count

@@ -15,7 +15,7 @@ from probjax_ais.references.pool import Pool
 
 _MAX_STEPS, _MEMORY, _MAX_CLIMBS, _MIN_ARRIVALS = 50, 6, 64, 8
 # A reference that is further from the posterior, in nats, may have missed most of it.
-_MAX_DIVERGENCE = 4.0
+_MAX_DIVERGENCE, _MAX_ATTEMPTS = 4.0, 2
 # Of the budget that is left.
 _SHARE_OF_BUDGET = 0.25
 
@@ -49,14 +49,15 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
     quantiles = np.quantile(draws.columns.astype(float), [0.1, 0.9], axis=1)
     try:
         ends = _climb(evaluate, draws, quantiles, min(problem.model.profile.width, _MAX_CLIMBS))
-        peak = ends.columns[:, np.argmax(ends.logdensities)].astype(float)
-        found = approximate(np.random.default_rng(key), evaluate, peak, quantiles)
-        if found and not problem.allows_search and _has_other_peak(evaluate, ends):
-            found = None
+        rng, found = np.random.default_rng(key), None
+        if problem.allows_search or not _has_other_peak(evaluate, ends):
+            peaks = ends.columns.T[np.argsort(-ends.logdensities)[:_MAX_ATTEMPTS]].astype(float)
+            attempts = (approximate(rng, evaluate, peak, quantiles) for peak in peaks)
+            found = next((x for x in attempts if x and x.divergence < _MAX_DIVERGENCE), None)
     except (_OutOfBudget, np.linalg.LinAlgError):
         found = None
     state = state._replace(spent=state.spent + spent)
-    if found is None or not found.divergence < _MAX_DIVERGENCE:
+    if found is None:
         return state
     source = state.route.source
     assert source.fitted is not None

@@ -29,7 +29,7 @@ def is_due_in(problem: Problem, goal: Goal, state: Estimation) -> jax.Array:
     is_fitted = state.route.source.origin == Origin.FITTED
     is_sound = xp.where(is_fitted, runs.weights.is_informative, runs.weights.is_trusted)
     is_sound &= runs.health.status == Status.OK
-    group = effort_for(problem.model.profile.num_operations, problem.num_particles)[1]
+    group = _effort(problem, state)[1]
     least = max(group, 2) * problem.num_particles
     is_affordable = _SHARE_OF_BUDGET * (goal.budget - state.spent) >= least
     return is_open & is_sound & is_affordable & findings.has_gradient & problem.has_likelihood
@@ -50,7 +50,7 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
         return layout.to_columns(problem.prior.unconstrain(problem.sample_prior(key, count)))
 
     share = _SHARE_OF_BUDGET * (goal.budget - state.spent) // width
-    wanted, group = effort_for(problem.model.profile.num_operations, width)
+    wanted, group = _effort(problem, state)
     num_batches = xp.minimum(share // group * group, wanted).astype(xp.int32)
     # Where climbs stand in for a pilot they must go all the way, so a dear model gets fewer.
     num_climbs = problem.model.profile.width if _lacks_pilot(state) else width
@@ -74,6 +74,13 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
         spent=state.spent + width * as_float(found.num_batches),
         findings=state.findings._replace(search=search),
     )
+
+
+def _effort(problem: Problem, state: Estimation) -> tuple[int, int]:
+    """After an ascent so little else is left that drawing and whitening the points count too."""
+    size, num_operations = problem.layout.size, problem.model.profile.num_operations
+    own = size**2 // 2 if _lacks_pilot(state) else 0
+    return effort_for(num_operations + own, problem.num_particles)
 
 
 def _lacks_pilot(state: Estimation) -> bool:

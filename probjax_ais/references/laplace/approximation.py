@@ -53,8 +53,14 @@ def approximate(
 ) -> Approximation | None:
     """Fit a reference near `peak`. `quantiles`, shape (2, d), bound the bulk of the prior."""
     scales, skews = local_scales(rng, evaluate, peak, np.ptp(quantiles, axis=0) / 4)
-    size = len(peak)
-    structure = find_structure(evaluate, peak + scales * rng.standard_normal(size), scales, skews)
+    size, points = len(peak), [peak + scales * rng.standard_normal(len(peak))]
+    if size > _MAX_REFITTED_SIZE:
+        # A scale that has all but vanished at the peak shows its effects in the prior's bulk.
+        inner = np.clip(peak, *quantiles)
+        widths, more = local_scales(rng, evaluate, inner, scales)
+        points.append(inner + widths * rng.standard_normal(size))
+        skews = np.maximum(skews, more)
+    structure = find_structure(evaluate, points, scales, skews)
     conditional = partial(_conditional, rng, evaluate, peak, scales, quantiles)
     if size > _MAX_REFITTED_SIZE:
         if structure.num_drivers and (found := conditional(structure)):

@@ -64,17 +64,19 @@ def local_scales(
 
 
 def find_structure(
-    evaluate: Evaluate, point: np.ndarray, scales: np.ndarray, skews: np.ndarray
+    evaluate: Evaluate, points: list[np.ndarray], scales: np.ndarray, skews: np.ndarray
 ) -> Structure:
     """Make globals of the drivers, and of any few others that join the rest into one block.
 
-    Two coordinates meet if moving one changes any bit of the other's score at a typical `point`.
+    Two coordinates meet if moving one changes any bit of the other's score at one of `points`.
     A driver meets many, and their number or its skew stands out.
     """
-    size = len(point)
-    scores = evaluate(point[:, None] + np.hstack([np.diag(scales), np.zeros((size, 1))])).scores
-    meets = scores[:, :-1] != scores[:, -1:]
-    meets |= meets.T | np.eye(size, dtype=bool)
+    size = len(scales)
+    meets, steps = np.eye(size, dtype=bool), np.hstack([np.diag(scales), np.zeros((size, 1))])
+    for point in points:
+        scores = evaluate(point[:, None] + steps).scores
+        meets |= scores[:, :-1] != scores[:, -1:]
+    meets |= meets.T
     degrees = meets.sum(axis=0).astype(float)
     merits = np.where(3 * degrees >= size, skews, 0)
     drivers = np.argsort(-merits)[: min(_MAX_DRIVERS, size // 3)]
