@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from probjax_ais._jax.arrays import as_float, xp
+from probjax_ais._jax.arrays import as_float, is_host, xp
 from probjax_ais._jax.control import select
 from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.densities.rounding import MAX_ROUNDING
@@ -143,6 +143,12 @@ class Estimation(NamedTuple):
     def needs_coverage(self) -> jax.Array:
         """Whether the route starts from a reference that was fitted to an exploration."""
         return (self.route.source.origin == Origin.FITTED) & (self.history.num_explorations > 0)
+
+    @property
+    def lacks_pilot(self) -> bool:
+        """Whether an ascent has found the reference, and no pilot has come from the prior."""
+        has_explored = self.history.num_explorations > 0
+        return is_host() and bool(has_explored & (self.findings.prior_length == xp.inf))
 
     @property
     def lacks_modes(self) -> jax.Array:

@@ -10,10 +10,12 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population.particles import take
 from probjax_ais.references.ascent import Evaluate, climb
-from probjax_ais.references.laplace.approximation import approximate
+from probjax_ais.references.laplace.approximation import Basin, approximate
 from probjax_ais.references.pool import Pool
 
-_MAX_STEPS, _MEMORY, _MAX_CLIMBS, _MIN_ARRIVALS = 50, 6, 64, 8
+_MAX_STEPS, _MEMORY, _MAX_CLIMBS, _MIN_ARRIVALS = 50, 6, 64, 4
+# A climb is home within this squared distance, and a rival within these nats, in few coordinates.
+_HOME, _RIVALRY = 9.0, 10.0
 # A reference that is further from the posterior, in nats, may have missed most of it.
 _MAX_DIVERGENCE, _MAX_ATTEMPTS = 4.0, 2
 # Of the budget that is left.
@@ -49,11 +51,16 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
     quantiles = np.quantile(draws.columns.astype(float), [0.1, 0.9], axis=1)
     try:
         ends = _climb(evaluate, draws, quantiles, min(problem.model.profile.width, _MAX_CLIMBS))
-        rng, found = np.random.default_rng(key), None
-        if problem.allows_search or not _has_other_peak(evaluate, ends):
-            peaks = ends.columns.T[np.argsort(-ends.logdensities)[:_MAX_ATTEMPTS]].astype(float)
-            attempts = (approximate(rng, evaluate, peak, quantiles) for peak in peaks)
-            found = next((x for x in attempts if x and x.divergence < _MAX_DIVERGENCE), None)
+        rng = np.random.default_rng(key)
+        peaks = ends.columns.T[np.argsort(-ends.logdensities)[:_MAX_ATTEMPTS]].astype(float)
+        attempts = (approximate(rng, evaluate, peak, quantiles) for peak in peaks)
+        found = next((x for x in attempts if x and x.divergence < _MAX_DIVERGENCE), None)
+        if (
+            found
+            and found.basin
+            and not _is_chief_peak(evaluate, found.basin, ends, problem.allows_search)
+        ):
+            found = None
     except (_OutOfBudget, np.linalg.LinAlgError):
         found = None
     state = state._replace(spent=state.spent + spent)
@@ -62,7 +69,6 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
     source = state.route.source
     assert source.fitted is not None
     reference = found.reference.with_modes(source.fitted.modes)
-    has_arrived = xp.array(len(_near_best(ends)) >= _MIN_ARRIVALS)
     # A pilot from a rough reference finds where its draws do not reach.
     misfit = np.inf if found.is_rough else -np.inf
     return state._replace(
@@ -72,23 +78,29 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
         ),
         num_batches=xp.int32(1 if found.divergence < 0.1 else 4),
         findings=state.findings._replace(
-            search=state.findings.search._replace(has_arrived=has_arrived)
+            search=state.findings.search._replace(has_arrived=xp.array(True))
         ),
         history=state.history._replace(num_explorations=as_float(1), first_misfit=as_float(misfit)),
     )
 
 
-def _near_best(ends: Pool) -> np.ndarray:
-    """Return the climbs that ended as high as a draw near the best peak would."""
-    return np.flatnonzero(ends.logdensities > ends.logdensities.max() - len(ends.columns) / 2 - 2)
+def _is_chief_peak(evaluate: Evaluate, basin: Basin, ends: Pool, has_search: bool) -> bool:
+    """Whether the climbs, carried on in the basin's coordinates, mostly arrive at its centre.
 
+    A search can add a few other modes. If the climbs find many, yet more have gone unseen.
+    """
+    centre, root = as_float(basin.centre[:, None]), as_float(basin.root)
 
-def _has_other_peak(evaluate: Evaluate, ends: Pool) -> bool:
-    """Whether a valley lies between the best end and one that is nearly as high."""
-    best, others = np.argmax(ends.logdensities), _near_best(ends)
-    middles = evaluate((ends.columns[:, others] + ends.columns[:, [best]]) / 2)
-    depths = ends.logdensities[others] - middles.logdensities
-    return not np.all(depths < 1 + len(ends.columns) / 8)
+    def whitened(z: jax.Array) -> Pool:
+        points = evaluate(centre + root @ z)
+        return Pool(z, points.logdensities, root.T @ points.scores)
+
+    starts = whitened(np.linalg.solve(root[basin.rows], (ends.columns - centre)[basin.rows]))
+    height, size = evaluate(centre).logdensities[0], len(basin.rows)
+    last = climb(whitened, starts, height, 2 * _MAX_STEPS, _MEMORY).points
+    is_home = np.sum(last.columns**2, axis=0) < _HOME + size / 4
+    num_rivals = np.sum(~is_home & (last.logdensities > height - _RIVALRY - size / 2))
+    return bool(is_home.sum() >= _MIN_ARRIVALS and num_rivals <= 2 * is_home.sum() * has_search)
 
 
 def _climb(evaluate: Evaluate, draws: Pool, quantiles: np.ndarray, count: int) -> Pool:

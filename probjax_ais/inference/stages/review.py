@@ -108,7 +108,7 @@ def order_next_round(problem: Problem, goal: Goal, state: Estimation) -> Estimat
         verdict=state.verdict(goal),
         has_failed=runs.health.status != Status.OK,
         is_doubted=state.doubt(goal) != Status.OK,
-        may_repair=state.needs_coverage,
+        may_repair=state.needs_coverage & (not state.lacks_pilot),
         has_uncovered=xp.any(state.findings.prior_runs.uncovered(runs)),
         lacks_modes=state.lacks_modes,
         has_nan=(state.findings.nan_share > 0) & xp.logical_not(problem.reject_nan),

@@ -4,7 +4,7 @@ from functools import partial
 
 import jax
 
-from probjax_ais._jax.arrays import as_float, is_host, xp
+from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais.core.status import Status
 from probjax_ais.inference.paths import Origin
 from probjax_ais.inference.policy import Goal, Stage
@@ -19,6 +19,7 @@ from probjax_ais.references.student import Gaussian
 _SHARE_OF_BUDGET = 1 / 8
 # As for runs from the prior, but up to four climbs may share a start.
 _MIN_ARRIVALS = 32
+_MANY_MODES = 5
 
 
 def is_due_in(problem: Problem, goal: Goal, state: Estimation) -> jax.Array:
@@ -53,7 +54,7 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
     wanted, group = _effort(problem, state)
     num_batches = xp.minimum(share // group * group, wanted).astype(xp.int32)
     # Where climbs stand in for a pilot they must go all the way, so a dear model gets fewer.
-    num_climbs = problem.model.profile.width if _lacks_pilot(state) else width
+    num_climbs = problem.model.profile.width if state.lacks_pilot else width
     hurried = partial(problem.evaluate, is_hurried=True)
     target = Target(hurried, compare, draw, width, group, num_climbs)
     known = _known(problem, goal, state)
@@ -61,11 +62,13 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
 
     assert runs.kept.pool is not None
     typical = weights.average(runs.kept.pool.logdensities, weights.relative(runs.kept.log_weights))
-    has_arrived = xp.sum(found.heights >= typical) >= max(_MIN_ARRIVALS * num_climbs // width, 8)
+    has_arrived = xp.sum(found.heights >= typical) >= _MIN_ARRIVALS
+    if state.lacks_pilot:  # So many modes call for one.
+        has_arrived = found.modes.num_parts < _MANY_MODES
     search = Search(
         num_draws=as_float(num_batches) * width,
         has_news=found.modes.num_parts > 0,
-        has_arrived=(has_arrived | state.findings.search.has_arrived) & ~found.is_crowded,
+        has_arrived=has_arrived & ~found.is_crowded,
         is_crowded=found.is_crowded,
     )
     source = source._replace(fitted=source.fitted._replace(modes=found.modes))
@@ -79,14 +82,8 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
 def _effort(problem: Problem, state: Estimation) -> tuple[int, int]:
     """After an ascent so little else is left that drawing and whitening the points count too."""
     size, num_operations = problem.layout.size, problem.model.profile.num_operations
-    own = size**2 // 2 if _lacks_pilot(state) else 0
+    own = size**2 // 2 if state.lacks_pilot else 0
     return effort_for(num_operations + own, problem.num_particles)
-
-
-def _lacks_pilot(state: Estimation) -> bool:
-    """Whether an ascent has found the reference, and no pilot has come from the prior."""
-    has_explored = state.history.num_explorations > 0
-    return is_host() and bool(has_explored & (state.findings.prior_length == xp.inf))
 
 
 def _known(problem: Problem, goal: Goal, state: Estimation) -> Known:
@@ -100,7 +97,7 @@ def _known(problem: Problem, goal: Goal, state: Estimation) -> Known:
     # Before the first pilot the prior's constant is unknown, and too low a guess is the safer.
     guess = ends.pool.log_mass(shape.logdensities(ends.pool.columns), ends.log_weights)
     shoulders = None
-    if _lacks_pilot(state):
+    if state.lacks_pilot:
         # No region whose likelihood is far below Z can hold much of Z.
         typical = weights.average(ends.pool.logdensities, weights.relative(ends.log_weights))
         depth = xp.mean(runs.draws[1]) - state.log_evidence(goal) + 4

@@ -19,6 +19,7 @@ from probjax_ais.references.laplace.structure import (
     drivers_given,
     find_structure,
     local_scales,
+    outstanding,
 )
 from probjax_ais.references.pool import Pool
 from probjax_ais.references.student import Gaussian, Student
@@ -29,23 +30,34 @@ _MAX_REFITS, _NUM_DRAWS, _MIN_DISTINCT = 2, 512, 32
 _DEGREES_OF_GLOBALS, _SPARE_SHARE = 8, 0.6
 # The least and the most that each of those keeps.
 _TAIL_SHARES = 0.03, 0.25
+# The locals are polished a little beyond where the globals are drawn.
+_SPREAD = 1.2
 # In nats: a reference that diverges less than this from the target needs no more work.
 _GOOD_DIVERGENCE = 0.15
 # Beyond this many coordinates, so few draws show less of the target than its curvature does.
 _MAX_REFITTED_SIZE = 40
 
 
+class Basin(NamedTuple):
+    """The positions `centre + root @ z`. Only these `rows` vary, and any globals stay fixed."""
+
+    centre: np.ndarray
+    root: np.ndarray
+    rows: np.ndarray
+
+
 class Approximation(NamedTuple):
     """A reference, and its divergence from the target as its own draws show it.
 
     If it `is_rough`, the target may have mass where those draws never go. `pool` holds
-    the draws that were last fitted, if any.
+    weighted draws, resampled. `basin` is the linear map of Laplace's method.
     """
 
     reference: FittedReference
     divergence: float
     is_rough: bool
     pool: Pool | None = None
+    basin: Basin | None = None
 
 
 def approximate(
@@ -54,25 +66,24 @@ def approximate(
     """Fit a reference near `peak`. `quantiles`, shape (2, d), bound the bulk of the prior."""
     scales, skews = local_scales(rng, evaluate, peak, np.ptp(quantiles, axis=0) / 4)
     size, points = len(peak), [peak + scales * rng.standard_normal(len(peak))]
+    merits = outstanding(skews)
     if size > _MAX_REFITTED_SIZE:
         # A scale that has all but vanished at the peak shows its effects in the prior's bulk.
         inner = np.clip(peak, *quantiles)
         widths, more = local_scales(rng, evaluate, inner, scales)
         points.append(inner + widths * rng.standard_normal(size))
-        skews = np.maximum(skews, more)
-    structure = find_structure(evaluate, points, scales, skews)
+        merits = np.maximum(merits, outstanding(more))
+    structure = find_structure(evaluate, points, scales, merits)
     conditional = partial(_conditional, rng, evaluate, peak, scales, quantiles)
     if size > _MAX_REFITTED_SIZE:
         if structure.num_drivers and (found := conditional(structure)):
             return found
         gaussian = _laplace(evaluate, peak, scales)
         gaussian = gaussian and average_over(rng, evaluate, gaussian, _MAX_AVERAGING_STEPS)
-        return gaussian and _refitted(rng, evaluate, _student(gaussian, 8 * size), np.inf)
+        return gaussian and _plain(rng, evaluate, gaussian, 8 * size, np.inf)
 
     gaussian = _laplace(evaluate, peak, scales)
-    plain = gaussian and _refitted(
-        rng, evaluate, _student(gaussian, 2 * size + 4), _GOOD_DIVERGENCE
-    )
+    plain = gaussian and _plain(rng, evaluate, gaussian, 2 * size + 4, _GOOD_DIVERGENCE)
     if size == 1 or (plain and not plain.is_rough):
         return plain
     if gaussian and not structure.num_drivers:
@@ -92,6 +103,13 @@ def _laplace(evaluate: Evaluate, start: np.ndarray, scales: np.ndarray) -> Gauss
     return Gaussian(local.point, root, np.linalg.inv(root), local.log_volume)
 
 
+def _plain(
+    rng: np.random.Generator, evaluate: Evaluate, gaussian: Gaussian, degrees: float, good: float
+) -> Approximation:
+    basin = Basin(gaussian.mean, gaussian.root, np.arange(len(gaussian.mean)))
+    return _refitted(rng, evaluate, _student(gaussian, degrees), good)._replace(basin=basin)
+
+
 def _conditional(
     rng: np.random.Generator,
     evaluate: Evaluate,
@@ -109,21 +127,28 @@ def _conditional(
     frame = nested.fit_globals(marginal, scales) if marginal.best.change < 1 else None
     if (fit := frame and nested.fit_locals(marginal, frame)) is None:
         return None
-    fit = polishing.polish(rng, evaluate, size, fit)
+    fit = polishing.polish(rng, evaluate, size, fit, partial(polishing.rough_globals, rng, fit))
 
     def of_globals(u: jax.Array) -> Pool:
         return polishing.probe(rng, evaluate, size, fit, u).marginal
 
-    inner = _fit_marginal(rng, of_globals, len(structure.global_rows), structure.num_drivers)
+    def draw_globals(count: int) -> jax.Array:
+        return _SPREAD * inner.draw(Noise.of(_key(rng), count))
+
+    # The marginal shows which tails matter, and a better fit there shows more of the marginal.
+    inner = _first_marginal(len(structure.global_rows), structure.num_drivers)
+    inner = _refitted_marginal(rng, of_globals, inner, 1)
+    fit = polishing.polish(rng, evaluate, size, fit, draw_globals)
+    inner = pruned(_refitted_marginal(rng, of_globals, inner, _MAX_REFITS))
     reference = FittedReference.blank(size)._replace(conditional=fit._replace(marginal=inner))
     is_rough = polishing.misses_mass(rng, marginal, fit)
-    return Approximation(reference, _weigh(rng, evaluate, reference)[1], is_rough)
+    rows, root = np.delete(np.arange(size), structure.global_rows), fit.linear_root(size)
+    basin = Basin(marginal.best.point, root[:, len(structure.global_rows) :], rows)
+    return Approximation(reference, _weigh(rng, evaluate, reference)[1], is_rough, basin=basin)
 
 
-def _fit_marginal(
-    rng: np.random.Generator, evaluate: Evaluate, size: int, num_drivers: int
-) -> FittedReference:
-    """Fit the density of the standardised globals. A scale has a longer tail than Newton sees."""
+def _first_marginal(size: int, num_drivers: int) -> FittedReference:
+    """Return a t law for the standardised globals, with a spare one for each driver's tails."""
     spares = FittedReference.blank(size).modes
     assert spares is not None
     for index in range(num_drivers):
@@ -131,13 +156,20 @@ def _fit_marginal(
         wide = Gaussian(0 * widths, np.diag(widths), np.diag(1 / widths), np.log(widths).sum())
         part = Student.like(jax.tree.map(as_float, wide), _DEGREES_OF_GLOBALS)
         spares = spares.with_part(part, as_float(_SPARE_SHARE / num_drivers))
-    start = _student(Gaussian.standard(size), _DEGREES_OF_GLOBALS + size)._replace(modes=spares)
-    found = _refitted(rng, evaluate, start, 0)
-    assert found.pool is not None
-    tails = np.mean(np.abs(found.pool.columns[:num_drivers]) > 3, axis=1)
-    shares = np.clip(4 * tails, *_TAIL_SHARES) * min(3 / num_drivers, 1)
-    log_shares = set_at(spares.log_shares, slice(num_drivers), np.log(shares))
-    return pruned(found.reference._replace(modes=spares._replace(log_shares=log_shares)))
+    return _student(Gaussian.standard(size), _DEGREES_OF_GLOBALS + size)._replace(modes=spares)
+
+
+def _refitted_marginal(
+    rng: np.random.Generator, evaluate: Evaluate, old: FittedReference, num_refits: int
+) -> FittedReference:
+    """Refit the marginal, and give each spare law a share that suits the mass in its tails."""
+    pool, spares = _refitted(rng, evaluate, old, 0, num_refits - 1).pool, old.modes
+    assert pool is not None and spares is not None
+    tails = np.mean(np.abs(pool.columns[: spares.num_parts]) > 3, axis=1)
+    shares = np.clip(4 * tails, *_TAIL_SHARES)
+    shares *= min(_SPARE_SHARE / shares.sum(), 1)
+    log_shares = set_at(spares.log_shares, slice(spares.num_parts), np.log(shares))
+    return fit_reference(pool).reference._replace(modes=spares._replace(log_shares=log_shares))
 
 
 def _student(gaussian: Gaussian, degrees: float) -> FittedReference:
@@ -148,18 +180,17 @@ def _student(gaussian: Gaussian, degrees: float) -> FittedReference:
 
 
 def _refitted(
-    rng: np.random.Generator, evaluate: Evaluate, reference: FittedReference, good: float
+    rng: np.random.Generator,
+    evaluate: Evaluate,
+    reference: FittedReference,
+    good: float,
+    num_refits: int = _MAX_REFITS,
 ) -> Approximation:
     """Fit richer references to the weighted draws of all before, until the divergence is `good`."""
-    tried: list[Approximation] = []
-    drawn, pool = list[Pool](), None
+    tried, drawn, spares = list[Approximation](), list[Pool](), reference.modes
     while True:
         points, divergence = _weigh(rng, evaluate, reference)
         tried.append(Approximation(reference, divergence, divergence > 2 * _GOOD_DIVERGENCE))
-        if len(tried) > _MAX_REFITS or not good < divergence < np.inf:
-            # Chance flatters a reference whose tails are too light.
-            best = min(tried[::-1], key=lambda x: x.divergence / (1.5 if x is tried[-1] else 1))
-            return best._replace(pool=pool or points)
         drawn.append(points)
         points = jax.tree.map(lambda *x: np.concatenate(x, axis=-1), *drawn)
         mixed = weights.log_sum(np.stack([x.reference.evaluate(points.columns)[0] for x in tried]))
@@ -167,7 +198,11 @@ def _refitted(
         # Clipped, the few heaviest cannot fill the pool with their copies.
         clipped = np.minimum(log_weights, np.sort(log_weights)[-_MIN_DISTINCT])
         pool = points.blend(_key(rng), points, clipped, as_float(1))
-        reference = fit_reference(pool).reference
+        if len(tried) > num_refits or not good < divergence < np.inf:
+            # Chance flatters a reference whose tails are too light.
+            best = min(tried[::-1], key=lambda x: x.divergence / (1.5 if x is tried[-1] else 1))
+            return best._replace(pool=pool)
+        reference = fit_reference(pool).reference._replace(modes=spares)
 
 
 def _finite(log_weights: Any) -> Any:

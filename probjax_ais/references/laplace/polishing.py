@@ -1,6 +1,7 @@
 """Improving and testing a `Conditional` by the scores at its own draws."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from probjax_ais.references.conditional import Conditional
 from probjax_ais.references.laplace.nested import Marginal
 from probjax_ais.references.pool import Pool
 
-_MIN_STEPS, _MAX_STEPS, _RIDGE = 4, 12, 1.0
+_MIN_STEPS, _MAX_STEPS, _RIDGE = 3, 10, 1.0
 # With fewer, a regression adds as much noise in the tails as it takes away.
 _MIN_PAIRS, _PAIRS_PER_FEATURE, _MAX_PAIRS = 128, 10, 2048
 # In standard deviations of a driver, as Newton's method finds them: how widely its tails are drawn.
@@ -71,13 +72,17 @@ def probe(
 
 
 def polish(
-    rng: np.random.Generator, evaluate: Evaluate, size: int, fit: Conditional
+    rng: np.random.Generator,
+    evaluate: Evaluate,
+    size: int,
+    fit: Conditional,
+    draw_globals: Callable[[int], Any],
 ) -> Conditional:
     """Regress Newton's steps on the features, until the misfit stops falling."""
-    count, last = np.clip(_PAIRS_PER_FEATURE * fit.means.shape[1], _MIN_PAIRS, _MAX_PAIRS), np.inf
-    before = fit
+    count = int(np.clip(_PAIRS_PER_FEATURE * fit.means.shape[1], _MIN_PAIRS, _MAX_PAIRS))
+    before, last = fit, np.inf
     for index in range(_MAX_STEPS):
-        u = _draw_globals(rng, fit, count)
+        u = draw_globals(count)
         found, layer = probe(rng, evaluate, size, fit, u), index % len(fit.slopes)
         is_sound = np.isfinite(found.marginal.logdensities + found.misfits)
         heights, misfits = found.marginal.logdensities[is_sound], found.misfits[is_sound]
@@ -88,8 +93,7 @@ def polish(
         misfit = np.mean(np.log(misfits + 0.1))
         if misfit > last + 0.5:
             return before
-        if index >= max(_MIN_STEPS, len(fit.slopes) + 1) and misfit > last - 0.1:
-            break
+        is_last = index + 1 >= max(_MIN_STEPS, len(fit.slopes)) and misfit > last - 0.3
         features, steps = fit.features(u)[:, is_sound], found.stretch_steps[layer][:, is_sound]
         for_means = _regress(found.mean_steps[:, is_sound], features, shares)
         for_slopes = _regress(steps, features[: fit.slopes.shape[2]], shares)
@@ -97,10 +101,12 @@ def polish(
         fit = fit._replace(
             means=fit.means + for_means, slopes=add_at(fit.slopes, layer, for_slopes)
         )
+        if is_last:
+            break
     return fit
 
 
-def _draw_globals(rng: np.random.Generator, fit: Conditional, count: int) -> np.ndarray:
+def rough_globals(rng: np.random.Generator, fit: Conditional, count: int) -> np.ndarray:
     """Draw standard globals, with one driver in the tails of most."""
     rows, chosen = np.arange(len(fit.frame.mean))[:, None], rng.integers(-1, len(fit.slopes), count)
     widths = np.where(rows == chosen, TAIL_WIDTH, np.where(rows < len(fit.slopes), 1.3, 1))
@@ -114,7 +120,7 @@ def _regress(responses: np.ndarray, features: np.ndarray, shares: np.ndarray) ->
 
 def misses_mass(rng: np.random.Generator, marginal: Marginal, fit: Conditional) -> bool:
     """Whether the globals have mass at the nearest or highest places where the locals fit badly."""
-    u = _draw_globals(rng, fit, 2 * _MIN_PAIRS)
+    u = rough_globals(rng, fit, 2 * _MIN_PAIRS)
     u[len(fit.slopes) :] = 0
     u = u[:, np.argsort(np.sum(u**2, axis=0))]
     found = probe(rng, marginal.evaluate, len(marginal.best.point), fit, u)

@@ -63,13 +63,18 @@ def local_scales(
     return scales, np.nan_to_num(skews)
 
 
+def outstanding(skews: np.ndarray) -> np.ndarray:
+    """Put 0 in place of the skews that are ordinary."""
+    return np.where(skews > max(_MIN_SQUARED_SKEW, 6 * np.median(skews)), skews, 0)
+
+
 def find_structure(
     evaluate: Evaluate, points: list[np.ndarray], scales: np.ndarray, skews: np.ndarray
 ) -> Structure:
     """Make globals of the drivers, and of any few others that join the rest into one block.
 
     Two coordinates meet if moving one changes any bit of the other's score at one of `points`.
-    A driver meets many, and their number or its skew stands out.
+    A driver meets many, and has one of the largest `skews` above 0.
     """
     size = len(scales)
     meets, steps = np.eye(size, dtype=bool), np.hstack([np.diag(scales), np.zeros((size, 1))])
@@ -80,8 +85,7 @@ def find_structure(
     degrees = meets.sum(axis=0).astype(float)
     merits = np.where(3 * degrees >= size, skews, 0)
     drivers = np.argsort(-merits)[: min(_MAX_DRIVERS, size // 3)]
-    stands_out = (degrees > 3 * np.median(degrees)) | (skews > 3 * np.median(skews))
-    drivers = drivers[(merits[drivers] > _MIN_SQUARED_SKEW) & stands_out[drivers]]
+    drivers = drivers[merits[drivers] > merits.max() / 40]
     if not len(drivers):
         return Structure.dense(size)
     degrees[drivers] = np.inf
