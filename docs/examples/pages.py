@@ -1,4 +1,4 @@
-"""Runs the code in the tutorial, and so draws its pictures again."""
+"""Runs the code in the pages that have pictures, and so draws those again."""
 
 import contextlib
 import re
@@ -17,3 +17,4 @@ if __name__ == "__main__":
     docs = Path(__file__).resolve().parents[1]
     with contextlib.chdir(docs):
         run_examples(docs / "tutorial.md")
+        run_examples(docs / "nile.md")

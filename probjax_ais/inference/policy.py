@@ -113,7 +113,7 @@ class Outcome(NamedTuple):
         verdict: The status that its estimate deserves.
         has_failed: Whether a batch ended in a failure.
         is_doubted: Whether earlier rounds speak against the estimate.
-        may_repair: Whether its runs started from a reference that was fitted to a pilot from the prior.
+        may_repair: Whether its runs started from a reference that rests on a pilot from the prior.
         has_uncovered: Whether a run from the prior ended where these runs never went.
         lacks_modes: Whether the search has found a mode that these runs could not reach.
         has_nan: Whether the prior has NaN that the user did not allow, so that it cannot serve.

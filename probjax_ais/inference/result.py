@@ -57,7 +57,7 @@ class Inference:
         plan: The frozen final round of `infer`; None from `update` and `map_problems`.
         num_evaluations: Of the likelihood or its gradient, pilots included: a float of shape ().
         num_effective_draws: How many independent draws the particles are worth, shape ().
-        nan_share: The share of the prior's draws that `on_nan="reject"` gave zero weight, shape ().
+        nan_share: The share of the prior's draws whose NaN counted as zero likelihood, shape ().
         offender: After a failure that one particle caused, that particle.
         search_reach: A mode that outweighs the others on less than this share of the prior may
             have been missed, shape (). It is 1 without a whole search, and None in old files.

@@ -13,7 +13,7 @@ from numpyro.distributions import Delta, constraints
 from probjax_ais.core.checks import is_traced
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.packing import Code, pack_function
-from probjax_ais.core.precision import can_widen
+from probjax_ais.core.precision import can_widen, is_narrow
 from probjax_ais.inference.numpyro_distributions import is_ordinary, unwrapped
 from probjax_ais.interop import numpyro_bijections as bijections
 from probjax_ais.interop import numpyro_stand_ins as stand_ins
@@ -41,10 +41,6 @@ _IMPROPER = (
     "The prior of site {!r} is improper: it is flat or masked, and no factor makes its mass "
     "finite, so the model has no evidence. Give it a proper distribution; for missing data, use "
     "obs_mask."
-)
-_UNRESOLVED = (
-    "Over 1% of the prior of site {!r} lies too near an edge of its support for floating point. "
-    "Choose a less extreme prior."
 )
 _COARSE = "The prior of site {!r} needs float64. Call numpyro.enable_x64() first."
 _IMPOSSIBLE = (
@@ -115,16 +111,23 @@ def needed_draw_checks(sites: Sites) -> list[DrawCheck]:
     extreme = [x["name"] for x in mapped if not (is_ordinary(x["fn"]) or stand_ins.is_flat(x))]
     checks = (
         DrawCheck(_IMPOSSIBLE, _is_impossible, check_data(sites), 1),
-        DrawCheck(_UNRESOLVED, _is_unresolved, extreme, 512, _MAX_UNRESOLVED),
+        DrawCheck(_COARSE, _is_unresolved, extreme, 512, _MAX_UNRESOLVED),
     )
     return [check for check in checks if check.names]
 
 
 class Verdict(NamedTuple):
-    """NaN if a check failed under a trace, or else 0; and why float32 will not do, if so."""
+    """What draws of the prior show.
+
+    Attributes:
+        fault: NaN if a check failed under a trace, or else 0.
+        need_for_float64: Why float32 will not do, if so.
+        unresolved: The sites whose draws even float64 cannot hold, which need a stand-in.
+    """
 
     fault: jax.Array | float
     need_for_float64: str | None
+    unresolved: frozenset[str]
 
 
 def use_of_masked(names: list[str]) -> DrawCheck:
@@ -149,18 +152,18 @@ def flags_of(program: Program, check: DrawCheck) -> Flags:
 def check_draws(program: Program, checks: list[DrawCheck]) -> Verdict:
     """Refuse what draws of the prior show, unless that takes a trace or float64 mends it."""
     fault: Any = 0.0
-    need = None
+    need, unresolved = None, frozenset[str]()
     for check in checks:
         flags = flags_of(program, check)
         if is_traced(flags):
             fault += jnp.where(jnp.any(jnp.array([*flags.values()])), jnp.nan, 0)
-            continue
-        if check.test is _is_unresolved and any(flags.values()) and can_widen():
-            need = _COARSE.format(max(flags, key=lambda name: bool(flags[name])))
-            with jax.enable_x64():
-                flags = flags_of(program, check)
-        _refuse(check.message, flags)
-    return Verdict(fault, need)
+        elif check.test is not _is_unresolved:
+            _refuse(check.message, flags)
+        elif coarse := {name for name, flag in flags.items() if flag}:
+            with jax.enable_x64(can_widen() or not is_narrow()):
+                unresolved = frozenset(name for name, x in flags_of(program, check).items() if x)
+            need = next((check.message.format(name) for name in sorted(coarse - unresolved)), None)
+    return Verdict(fault, need, unresolved)
 
 
 def _refuse(message: str, flags: Flags) -> None:

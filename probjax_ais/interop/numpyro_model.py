@@ -75,6 +75,7 @@ def from_numpyro(model: Callable[..., Any], /, *args: Any, **kwargs: Any) -> "Nu
     used = [] if is_traced(flags) else [name for name, is_used in flags.items() if is_used]
     needed = [*outline.draw_checks, checks.propriety([*outline.flat, *used])]
     verdict = checks.check_draws(program, [*needed, masked] if is_traced(flags) else needed)
+    program = dataclasses.replace(program, unresolved=verdict.unresolved)
     return NumPyroModel(program, outline._replace(flat=[*outline.flat, *used]), verdict)
 
 
@@ -199,7 +200,7 @@ class NumPyroModel:
             checks.check_data(sites)
         for site in reading.observed(sites):
             yield site, reading.terms(site)
-        for name in (*self.outline.flat, *self.outline.angles):
+        for name in (*self.outline.flat, *self.outline.angles, *sorted(self.program.unresolved)):
             yield sites[name], reading.prior_corrections(sites[name], particle)
 
     def _collapse(self) -> Collapsed | None:

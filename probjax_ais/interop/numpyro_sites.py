@@ -24,12 +24,17 @@ type Values = dict[str, jax.Array]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Program:
-    """A model with the user's own arguments. As a pytree they would be narrowed and sorted."""
+    """A model with the user's own arguments. As a pytree they would be narrowed and sorted.
+
+    Attributes:
+        unresolved: The latent sites that get a stand-in although their prior is proper.
+    """
 
     model: Callable[..., Any]
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     accommodates_data: bool = False
+    unresolved: frozenset[str] = frozenset()
 
     def run(self, choose: Choose, redraw: Choose | None = None) -> Sites:
         """Return the sites, when `choose` gives each latent one its value."""
@@ -41,11 +46,12 @@ class Program:
         for site in sites.values():
             if site["type"] == "sample":
                 site["fn"], site["value"] = with_validation(site["fn"]), as_array(site["value"])
+                site["has_stand_in"] = _has_stand_in(self.unresolved, site)
         return sites
 
     def draw(self, key: jax.Array) -> Sites:
         """Run with a draw of the prior."""
-        return self.run(partial(_draw, key, {}))
+        return self.run(partial(_draw, key, self.unresolved, {}))
 
     def at(self, particle: Values) -> Sites:
         """Run with the values that a particle stands for."""
@@ -53,7 +59,7 @@ class Program:
 
     def simulate(self, key: jax.Array, particle: Values | None) -> Sites:
         """Like `at`, or without a particle like `draw`, and with new draws of the data."""
-        draw = partial(_draw, key, {})
+        draw = partial(_draw, key, frozenset(), {})
         return self.run(draw if particle is None else partial(_look_up, particle), draw)
 
 
@@ -61,13 +67,23 @@ def _look_up(particle: Values, site: Site, turns: tuple[jax.Array, ...]) -> jax.
     return bijections.of(site)(jnp.asarray(particle[bijections.free_name(site)])[turns])
 
 
-def _draw(key: jax.Array, order: dict[str, int], site: Site, turns: tuple[jax.Array, ...]) -> Any:
+def _has_stand_in(unresolved: frozenset[str], site: Site) -> bool:
+    return stand_ins.is_flat(site) or site["name"] in unresolved
+
+
+def _draw(
+    key: jax.Array,
+    unresolved: frozenset[str],
+    order: dict[str, int],
+    site: Site,
+    turns: tuple[jax.Array, ...],
+) -> Any:
     address: tuple[Any, ...] = order.setdefault(site["name"], len(order)), *turns
     key, distribution = functools.reduce(jax.random.fold_in, address, key), site["fn"]
     if site["is_observed"]:
         shape = jnp.broadcast_shapes(jnp.shape(as_array(site["value"])), distribution.shape())
         return distribution.expand(shape[: len(shape) - distribution.event_dim]).sample(key)
-    if stand_ins.is_flat(site):
+    if _has_stand_in(unresolved, site):
         return bijections.of(site)(stand_ins.draw(key, site))
     try:
         return distribution.sample(key, site["kwargs"]["sample_shape"])
@@ -120,10 +136,10 @@ def logprior(sites: Sites, particle: Values) -> jax.Array:
 def prior_terms(site: Site, particle: Values) -> jax.Array:
     """Return the log density of each event of a latent site, in a particle's coordinates.
 
-    It integrates to 1: masked entries keep their density, and a flat site has a stand-in.
+    It integrates to 1: masked entries keep their density, and some sites have a stand-in.
     """
     free, value, distribution = particle[bijections.free_name(site)], site["value"], site["fn"]
-    if stand_ins.is_flat(site):
+    if site["has_stand_in"]:
         return _per_event(stand_ins.logdensities(site, free), site)
     logs = jnp.asarray(_unmasked(distribution).log_prob(value), float)
     if distribution.support.is_discrete:  # Only with validation on does log_prob look.

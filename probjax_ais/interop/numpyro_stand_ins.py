@@ -1,4 +1,4 @@
-"""Proper laws that stand in for `ImproperUniform`, and that the likelihood divides out again."""
+"""Laws that stand in for a prior that cannot be drawn from. The likelihood divides them out."""
 
 import math
 
@@ -25,7 +25,7 @@ def is_angle(site: Site) -> bool:
 
 
 def draw(key: jax.Array, site: Site) -> jax.Array:
-    """Return a flat site's value in a particle."""
+    """Return a site's value in a particle."""
     shape = site["fn"].shape(site["kwargs"]["sample_shape"])
     if is_angle(site):
         return jax.random.uniform(key, shape, minval=-math.pi, maxval=math.pi)

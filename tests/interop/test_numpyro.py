@@ -465,7 +465,6 @@ REFUSED = {
     ),
     "'s' is a Delta": (with_prior(dist.Delta), Y),
     "'s' lives on": (with_prior(lambda: dist.ProjectedNormal(jnp.ones(2))), Y),
-    "'s' lies too near an edge": (with_prior(lambda: dist.Gamma(0.001, 0.001)), Y),
     "observes nothing": (with_prior(dist.Normal), None),
     "'s' has data of shape": (with_likelihood(lambda x: dist.Normal(x * Y)), Y[:, None]),
     "'s' hold NaN": (with_likelihood(dist.Normal), np.array([1, np.nan])),

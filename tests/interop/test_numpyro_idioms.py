@@ -37,6 +37,10 @@ def far_location():
     sample("y", dist.Normal(x, 5), obs=1010.0)
 
 
+def vague_precision():
+    sample("y", dist.Normal(0, sample("precision", dist.Gamma(0.001, 0.001)) ** -0.5), obs=Y)
+
+
 @handlers.reparam(config={"angle": CircularReparam()})
 def direction():
     sample("y", dist.VonMises(sample("angle", dist.VonMises(3.0, 2.0)), 30.0), obs=-3.0)
@@ -50,6 +54,7 @@ IDIOMS = {
     cut_points: np.log(
         np.trapezoid(stats.halfnorm.pdf(GAPS, 0, 2**0.5) * stats.norm.pdf(2, GAPS, 0.5), GAPS)
     ),
+    vague_precision: stats.multivariate_t.logpdf(Y, shape=np.eye(3), df=0.002),
     far_location: stats.norm.logpdf(10, 0, 125**0.5),
     direction: np.log(special.i0(abs(2 * np.exp(3j) + 30 * np.exp(-3j))) / (2 * np.pi))
     - np.log(special.i0(2) * special.i0(30)),
@@ -79,6 +84,13 @@ def test_a_factor_that_leaves_infinite_mass_is_refused(support, prior):
 
     with pytest.raises(ValueError, match="'s' is improper"):
         from_numpyro(model)
+
+
+def test_a_posterior_beyond_floating_point_gets_a_status():
+    model = from_numpyro(
+        lambda: sample("y", dist.Normal(sample("x", dist.Gamma(0.001, 0.001))), obs=0.0)
+    )
+    assert pa.infer(KEY, *model, throw=False).status != pa.Status.OK
 
 
 @pytest.mark.extended

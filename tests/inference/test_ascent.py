@@ -1,0 +1,122 @@
+"""Reaching the posterior by optimisation, against exact answers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.stats import norm
+from scipy import special, stats
+
+import probjax_ais as pa
+from probjax_ais._jax.arrays import on_host
+from probjax_ais.inference import problem
+from probjax_ais.population.noise import Noise
+from tests.helpers import assert_identical, interrupted
+from tests.inference import hard_cases
+from tests.inference.hard_cases import standard
+
+KEY = jax.random.key(0)
+
+
+def effects(design):
+    """y = design @ (scale * z) + noise, with both log scales unknown. The evidence is a 2-d sum."""
+    rng, (rows, size) = np.random.default_rng(0), design.shape
+    y = design @ rng.normal(0, 0.7, size) + rng.normal(0, 0.5, rows)
+    values, vectors = np.linalg.eigh(design @ design.T)
+    a, b = np.meshgrid(np.linspace(-3, 2, 151), np.linspace(-1.5, 0, 151))
+    variances = np.exp(2 * a[..., None]) * np.abs(values) + np.exp(2 * b[..., None])
+    logs = stats.norm.logpdf(vectors.T @ y, 0, variances**0.5).sum(-1) + stats.norm.logpdf(
+        [a, b]
+    ).sum(0)
+    loglikelihood = lambda x: norm.logpdf(y, jnp.dot(design, jnp.exp(x[0]) * x[2:]), jnp.exp(x[1]))
+    exact = special.logsumexp(logs) + np.log(5 / 150 * 1.5 / 150)
+    return standard(size + 2, loglikelihood), exact, np.sum(special.softmax(logs) * a)
+
+
+GROUPS = effects(np.repeat(np.eye(60), 3, axis=0))
+WALK = effects(np.repeat(np.tri(50), 3, axis=0))
+
+
+def assert_right(result, exact):
+    assert abs(result.log_evidence - exact) < 4 * result.log_evidence_stderr + 1e-3
+
+
+def conditional_of(result):
+    return result.plan.posterior.route.source.fitted.conditional
+
+
+@pytest.fixture(scope="module")
+def fitted():
+    return pa.infer(KEY, *GROUPS[0])
+
+
+@pytest.mark.parametrize(
+    ("case", "blocks"), [(GROUPS, (60, 1)), (WALK, (1, 50))], ids=["groups", "walk"]
+)
+def test_a_hierarchy_takes_few_evaluations(case, blocks, precision):
+    model, exact, mean = case
+    result = pa.infer(KEY, *model)
+    assert_right(result, exact)
+    assert abs(result.particles[:, 0].mean() - mean) < 0.2 * result.particles[:, 0].std()
+    assert conditional_of(result).root.shape[:2] == blocks and result.num_evaluations < 1e5
+
+
+def test_the_conditional_reference_has_the_gradient_and_the_draws_of_its_density(fitted):
+    reference = conditional_of(fitted)
+    with on_host():
+        draws = jax.device_get(reference).draw(Noise.of(np.uint32([1, 2]), 20_000), 62)
+    values, scores = jax.jit(lambda x: reference.evaluate(x))(draws)
+    slopes = jax.jit(jax.grad(lambda x: reference._replace(marginal=None).evaluate(x)[0].sum()))
+    near = draws[:, np.argsort(-values)[:50]]
+    np.testing.assert_allclose(
+        reference._replace(marginal=None).evaluate(near)[1], slopes(near), 2e-3, 2e-2
+    )
+    # By Stein's identity, these have a mean of zero.
+    terms = np.asarray(scores * (draws - draws.mean(axis=1, keepdims=True)) + 1)
+    assert np.max(np.abs(terms.mean(axis=1)) / stats.sem(terms, axis=1)) < 4.5
+
+
+def test_its_plan_is_saved_and_replayed(fitted, tmp_path):
+    pa.save(tmp_path / "result", fitted)
+    assert_right(
+        pa.infer(jax.random.key(1), *GROUPS[0], plan=pa.load(tmp_path / "result").plan), GROUPS[1]
+    )
+
+
+@pytest.mark.extended
+def test_its_plan_is_replayed_under_jit(fitted):
+    assert_right(jax.jit(lambda key: pa.infer(key, *GROUPS[0], plan=fitted.plan))(KEY), GROUPS[1])
+
+
+def test_a_checkpoint_resumes_after_the_ascent(fitted, tmp_path, monkeypatch):
+    monkeypatch.setattr("probjax_ais.core.pacing._MAX_GROWTH", 1e-9)
+    call = lambda **options: pa.infer(KEY, *GROUPS[0], checkpoint=tmp_path, **options)
+    interrupted(call, 9)
+    assert_identical(call(), fitted)
+
+
+def wells(size):
+    """Each coordinate has two modes, so the climbs all end at different peaks."""
+    one = lambda x: jnp.logaddexp(
+        np.log(0.8) + norm.logpdf(x, 1, 0.2), np.log(0.2) + norm.logpdf(x, -1, 0.2)
+    )
+    return standard(size, lambda x: one(x) - norm.logpdf(x))
+
+
+MISLEADING = {
+    "a slab round the peak": hard_cases.posterior(10, (0.9, 0, 0.2), (0.1, 0, 0.02)),
+    "a slab beside the peak": hard_cases.posterior(4, (0.5, 0.5, 0.1), (0.5, 0.55, 0.003)),
+    "two modes": hard_cases.posterior(10, *hard_cases.APART),
+    "many modes": wells(12),
+}
+
+
+@pytest.mark.parametrize("name", MISLEADING)
+def test_the_best_peak_is_not_taken_for_the_whole(name, monkeypatch):
+    monkeypatch.setattr(problem, "CHEAP_OPERATIONS", 0)
+    assert_right(pa.infer(KEY, *MISLEADING[name]), 0)
+
+
+def test_an_ascent_keeps_to_the_budget():
+    result = pa.infer(KEY, *WALK[0], max_evaluations=8000, throw=False)
+    assert result.num_evaluations <= 8000
