@@ -41,7 +41,7 @@ def fit_by_nuts(key: jax.Array, case: Case) -> dict[str, Any]:
     from numpyro.infer import MCMC, NUTS
 
     mcmc = MCMC(NUTS(case.model), num_warmup=1000, num_samples=1000, progress_bar=False)
-    mcmc.run(key, *case.args, extra_fields=("num_steps",))
+    mcmc.run(key, *case.args, *case.for_nuts, extra_fields=("num_steps",))
     return {"draws": mcmc.get_samples(), "evaluations": mcmc.get_extra_fields()["num_steps"].sum()}
 
 

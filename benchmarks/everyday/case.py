@@ -10,6 +10,7 @@ class Case(NamedTuple):
     Attributes:
         moments: The posterior mean and sd of some quantities, by name.
         quantities: Maps draws of the sites to those quantities, by name.
+        for_nuts: More arguments, without which NUTS fails.
     """
 
     model: Callable[..., None]
@@ -17,3 +18,4 @@ class Case(NamedTuple):
     log_evidence: float | None = None
     moments: dict[str, tuple[Any, Any]] | None = None
     quantities: Callable[[dict[str, Any]], dict[str, Any]] = dict
+    for_nuts: tuple[Any, ...] = ()

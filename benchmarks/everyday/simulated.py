@@ -124,25 +124,26 @@ def pharmacokinetics() -> Case:
         exchange, cleared = out * blood - back * tissue, most * blood / (half + blood)
         return jnp.stack([-uptake * gut, uptake * gut - exchange - cleared, exchange])
 
-    def solve(theta: Any, times: Any) -> Any:
+    def solve(theta: Any, times: Any, throw: bool) -> Any:
         options = {
+            "throw": throw,
             "saveat": diffrax.SaveAt(ts=times),
             "stepsize_controller": diffrax.PIDController(rtol=1e-5, atol=1e-6),
         }
         term, dose = diffrax.ODETerm(rates), jnp.array([10.0, 0, 0])
         return diffrax.diffeqsolve(term, diffrax.Tsit5(), 0, 24, 0.05, dose, theta, **options).ys
 
-    def model(times: Any, y: Any) -> None:
+    def model(times: Any, y: Any, throw: bool = True) -> None:
         theta = sample("theta", dist.LogNormal(np.log([1, 0.5, 0.3, 2, 4]), 0.7).to_event(1))
         noise = sample("noise", dist.LogNormal(-2, 1))
-        sample("y", dist.Normal(solve(theta, times)[:, 1], noise), obs=y)
+        sample("y", dist.Normal(solve(theta, times, throw)[:, 1], noise), obs=y)
 
     times = np.array([0.25, 0.5, 0.75, 1, 1.5, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24])
     # The solution at theta = 1.4, 0.6, 0.25, 1.6, 3, plus noise of 0.1.
     y = np.fromstring(
         "2.54 3.88 4.62 4.86 4.58 3.82 2.56 1.83 1.60 1.46 1.07 0.73 0.61 0.63 0.34 0.04", sep=" "
     )
-    return Case(model, (times, y))
+    return Case(model, (times, y), for_nuts=(False,))
 
 
 CASES: dict[str, Callable[[], Case]] = {

@@ -1,6 +1,7 @@
 """What the next round does and how large it is, as a pure function of a few numbers."""
 
 import enum
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -113,7 +114,8 @@ class Outcome(NamedTuple):
         verdict: The status that its estimate deserves.
         has_failed: Whether a batch ended in a failure.
         is_doubted: Whether earlier rounds speak against the estimate.
-        may_repair: Whether its runs started from a reference that rests on a pilot from the prior.
+        may_repair: Whether its runs started from a reference that was fitted to an exploration.
+        lacks_pilot: Whether that was an ascent, whose gaps a pilot from the prior mends best.
         has_uncovered: Whether a run from the prior ended where these runs never went.
         lacks_modes: Whether the search has found a mode that these runs could not reach.
         has_nan: Whether the prior has NaN that the user did not allow, so that it cannot serve.
@@ -127,6 +129,7 @@ class Outcome(NamedTuple):
     has_failed: jax.Array
     is_doubted: jax.Array
     may_repair: jax.Array
+    lacks_pilot: bool
     has_uncovered: jax.Array
     lacks_modes: jax.Array
     has_nan: ArrayLike
@@ -158,7 +161,10 @@ def decide(
     # The ends of annealed runs show what the route reaches even when their weights do not.
     has_gap = (is_sound | ~is_plain) & last.has_uncovered
     has_outliers = ~is_plain & ~weights.is_trusted & (variance > _POOR_VARIANCE)
-    needs_repair = (has_gap | has_outliers) & last.may_repair & (history.repairs_left > 0)
+    # One draw that outweighs all the rest, after a sound trial, has met an unknown mode.
+    has_find = is_plain & (stage == Stage.FINAL) & (variance > weights.num_runs / 4)
+    needs_repair = ((has_gap | has_outliers) & (not last.lacks_pilot)) | has_find
+    needs_repair &= last.may_repair & (history.repairs_left > 0)
     steps_pay = (variance > _MAX_ANNEALED_VARIANCE) & (cost < 0.8 * history.last_cost)
     runs_fail = (variance > 1) | (size >= _MAX_ANNEALED_TRIAL)
     needs_steps = ~is_plain & xp.where(is_sound, steps_pay, runs_fail)
@@ -249,7 +255,8 @@ def _needs_pilot(
     stage, variance, count = last.order.stage, last.weights.variance, last.weights.num_runs
     from_prior = xp.equal(last.order.origin, Origin.PRIOR)
     price = last.num_particles * xp.where(from_prior, _COST_OF_EXPLORING, _COST_OF_REFINING)
-    price *= max(last.num_coordinates / 32, 1)  # Trajectories and pools grow with it.
+    if not last.lacks_pilot:  # Trajectories and pools grow with the coordinates.
+        price *= max(math.sqrt(last.num_coordinates) / 4, 1)
     annealed_cost = _MAX_ANNEALED_TRIAL * batch_cost(history.min_steps.astype(xp.int32))
     was_detour = (history.min_steps > 0) & (cost > annealed_cost)
     may_gain = from_prior | (history.refinements_left > 0) | was_detour

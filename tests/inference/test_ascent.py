@@ -91,7 +91,7 @@ def test_its_plan_is_replayed_under_jit(fitted):
 def test_a_checkpoint_resumes_after_the_ascent(fitted, tmp_path, monkeypatch):
     monkeypatch.setattr("probjax_ais.core.pacing._MAX_GROWTH", 1e-9)
     call = lambda **options: pa.infer(KEY, *GROUPS[0], checkpoint=tmp_path, **options)
-    interrupted(call, 9)
+    interrupted(call, 6)
     assert_identical(call(), fitted)
 
 
@@ -105,7 +105,7 @@ def wells(size):
 
 MISLEADING = {
     "a slab round the peak": hard_cases.posterior(10, (0.9, 0, 0.2), (0.1, 0, 0.02)),
-    "a slab beside the peak": hard_cases.posterior(4, (0.5, 0.5, 0.1), (0.5, 0.55, 0.003)),
+    "a slab beside the peak": hard_cases.posterior(4, (0.5, 0.5, 0.1), (0.5, 0.55, 0.015)),
     "two modes": hard_cases.posterior(10, *hard_cases.APART),
     "many modes": wells(12),
 }

@@ -36,6 +36,7 @@ def next_round(stage, origin, spread, num_steps=0, tolerance=0.05, budget=1e8, p
         order,
         weights(spread),
         has_nan=False,
+        lacks_pilot=False,
         has_likelihood=True,
         num_coordinates=2,
         has_own_reference=False,

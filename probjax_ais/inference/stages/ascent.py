@@ -5,7 +5,7 @@ import numpy as np
 
 from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais.inference.paths import Origin, Source
-from probjax_ais.inference.policy import Goal, Stage
+from probjax_ais.inference.policy import MAX_REFINEMENTS, Goal, Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population.particles import take
@@ -67,10 +67,13 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
     if found is None:
         return state
     source = state.route.source
-    assert source.fitted is not None
+    assert source.fitted is not None and found.pool is not None
     reference = found.reference.with_modes(source.fitted.modes)
     # A pilot from a rough reference finds where its draws do not reach.
     misfit = np.inf if found.is_rough else -np.inf
+    # No fit to a pilot's pool would match a conditional reference that misses nothing.
+    refinements = MAX_REFINEMENTS * (found.is_rough or reference.conditional is None)
+    pool = take(found.pool, np.arange(problem.pool_size) % found.pool.columns.shape[1], axis=-1)
     return state._replace(
         stage=xp.int32(Stage.TRIAL),
         route=state.route._replace(
@@ -78,9 +81,13 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
         ),
         num_batches=xp.int32(1 if found.divergence < 0.1 else 4),
         findings=state.findings._replace(
-            search=state.findings.search._replace(has_arrived=xp.array(True))
+            pool=pool, search=state.findings.search._replace(has_arrived=xp.array(True))
         ),
-        history=state.history._replace(num_explorations=as_float(1), first_misfit=as_float(misfit)),
+        history=state.history._replace(
+            num_explorations=as_float(1),
+            first_misfit=as_float(misfit),
+            refinements_left=xp.int32(refinements),
+        ),
     )
 
 

@@ -27,8 +27,10 @@ def learn_reference(problem: Problem, state: Estimation) -> Estimation:
     is_first, repairs = state.is_at(Stage.FIT), state.is_at(Stage.REPAIR)
     assert pool is not None
     opened, middles = _open_circles(problem, pool)
-    new, old = fit_reference(opened), Fit.of(None, pool, problem.source_at(route.source, pool))
+    old = Fit.of(None, pool, problem.source_at(route.source, pool))
     may_replace = (history.refinements_left > 0) | (history.min_steps > 0)
+    is_futile = is_host() and not (is_first | repairs | may_replace)
+    new = old._replace(reference=route.source.fitted) if is_futile else fit_reference(opened)
     adopts = xp.isfinite(new.loss) & (is_first | repairs | (new.replaces(old) & may_replace))
     reference = new.reference.with_modes(_modes_around(problem, route.source, middles))
     if not is_host():

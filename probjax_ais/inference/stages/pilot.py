@@ -74,7 +74,14 @@ def run_pilot(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -
     state = state._replace(findings=state.findings._replace(has_gradient=has_gradient))
     problem = problem.using_gradient(has_gradient)
 
-    pilot = _temper(fork(key, 1), problem, _sampler(problem, source, effort), start, budget)
+    # Such a pilot only tunes the move, since no reference will be fitted to its pool.
+    only_tunes = state.lacks_pilot and bool(
+        state.is_at(Stage.REFINE) & (history.refinements_left <= 0)
+    )
+    num_wanted = problem.pool_size if problem.allows_references and not only_tunes else 1
+    sampler = _sampler(problem, source, effort)
+    pilot = _temper(fork(key, 1), problem, sampler, start, budget, num_wanted)
+    pilot = pilot._replace(pool=state.findings.pool) if only_tunes else pilot
     learned = _learn(fork(key, 2), problem, goal, state, pilot, effort, budget)
     state = select(pilot.status == Status.OK, learned, _fall_back(problem, state, pilot))
     return state._replace(spent=state.spent + pilot.smc.num_evaluations)
@@ -114,10 +121,15 @@ def _to_repair(key: jax.Array, problem: Problem, state: Estimation) -> PyTree:
 
 
 def _temper(
-    key: jax.Array, problem: Problem, sampler: Sampler, start: SamplerState, budget: jax.Array
+    key: jax.Array,
+    problem: Problem,
+    sampler: Sampler,
+    start: SamplerState,
+    budget: jax.Array,
+    num_wanted: int,
 ) -> _Pilot:
-    """Step to temperature 1, and go on there until the pool is full."""
-    move, num_wanted = problem.move, problem.pool_size if problem.allows_references else 1
+    """Step to temperature 1, and go on there until the pool has `num_wanted` points."""
+    move = problem.move
 
     def max_moves(run: TunedSmc) -> jax.Array | int:
         return move.max_moves(run.params) if isinstance(move, AdaptiveHmc) else MAX_MOVES // 2
@@ -176,6 +188,9 @@ def _learn(
     num_batches = xp.ceil(effort**2)
     for_modes = pilot.smc.num_moves + effort * _EXTRA_STEPS_FROM_PRIOR
     for_weights = xp.maximum(2 * schedule.length**2 + 2, history.min_steps)
+    if state.lacks_pilot:  # The reference is near, and the policy adds steps if these are too few.
+        near = xp.maximum(2 + 2 * xp.log1p(state.runs.weights.variance), history.min_steps)
+        for_weights = xp.minimum(for_weights, near)
     step_cost = Route(source, schedule, xp.int32(100)).cost(problem) / 100
     affordable = (budget - pilot.smc.num_evaluations) / (num_batches * step_cost)
     num_steps = xp.clip(xp.where(explores, for_modes, for_weights), 1, xp.maximum(affordable, 1))

@@ -75,21 +75,23 @@ def approximate(
         merits = np.maximum(merits, outstanding(more))
     structure = find_structure(evaluate, points, scales, merits)
     conditional = partial(_conditional, rng, evaluate, peak, scales, quantiles)
-    if size > _MAX_REFITTED_SIZE:
-        if structure.num_drivers and (found := conditional(structure)):
-            return found
-        gaussian = _laplace(evaluate, peak, scales)
-        gaussian = gaussian and average_over(rng, evaluate, gaussian, _MAX_AVERAGING_STEPS)
-        return gaussian and _plain(rng, evaluate, gaussian, 8 * size, np.inf)
+    is_small = size <= _MAX_REFITTED_SIZE
+    if not is_small and structure.num_drivers and (found := conditional(structure)):
+        return found
 
-    gaussian = _laplace(evaluate, peak, scales)
-    plain = gaussian and _plain(rng, evaluate, gaussian, 2 * size + 4, _GOOD_DIVERGENCE)
+    plain, gaussian = None, _laplace(evaluate, peak, scales)
+    if gaussian and is_small:
+        plain = _plain(rng, evaluate, gaussian, 2 * size + 4, _GOOD_DIVERGENCE)
+    elif gaussian:
+        averaged = average_over(rng, evaluate, gaussian, _MAX_AVERAGING_STEPS)
+        plain = _plain(rng, evaluate, averaged, 8 * size, np.inf)
     if size == 1 or (plain and not plain.is_rough):
         return plain
-    if gaussian and not structure.num_drivers:
+    found = conditional(structure) if is_small and structure.num_drivers else None
+    if gaussian and not (found and found.divergence < 1):
         structure = drivers_given(rng, evaluate, gaussian, skews)
-    both = filter(None, (plain, conditional(structure) if structure.num_drivers else None))
-    return min(both, key=lambda x: (x.is_rough, x.divergence), default=None)
+        found = (conditional(structure) if structure.num_drivers else None) or found
+    return min(filter(None, (plain, found)), key=lambda x: (x.is_rough, x.divergence), default=None)
 
 
 def _laplace(evaluate: Evaluate, start: np.ndarray, scales: np.ndarray) -> Gaussian | None:
@@ -144,7 +146,8 @@ def _conditional(
     is_rough = polishing.misses_mass(rng, marginal, fit)
     rows, root = np.delete(np.arange(size), structure.global_rows), fit.linear_root(size)
     basin = Basin(marginal.best.point, root[:, len(structure.global_rows) :], rows)
-    return Approximation(reference, _weigh(rng, evaluate, reference)[1], is_rough, basin=basin)
+    found = _refitted(rng, evaluate, reference, np.inf)
+    return found._replace(is_rough=is_rough, basin=basin)
 
 
 def _first_marginal(size: int, num_drivers: int) -> FittedReference:

@@ -17,7 +17,7 @@ _MIN_PAIRS, _PAIRS_PER_FEATURE, _MAX_PAIRS = 128, 10, 2048
 # In standard deviations of a driver, as Newton's method finds them: how widely its tails are drawn.
 TAIL_WIDTH = 4.0
 # In nats: a tail this far down has no mass to speak of, and draws that fit worse miss it.
-_NEGLIGIBLE_DEPTH, _MAX_MISFIT, _NUM_TESTS = 5.0, 4.0, 3
+_NEGLIGIBLE_DEPTH, _MAX_MISFIT, _NUM_TESTS = 5.0, 10.0, 3
 
 
 class Probe(NamedTuple):

@@ -11,7 +11,7 @@ _MAX_DRIVERS = 6
 _MIN_SQUARED_SKEW = 0.004
 _NUM_PAIRS, _MAX_ROUNDS = 16, 12
 # In nats. Log weights that spread no more than this need no further driver.
-_GOOD_SPREAD = 0.5
+_GOOD_SPREAD, _MAX_CANDIDATES = 0.5, 40
 # Globals cost a solve each, and pay only if they leave blocks that are much smaller than the whole.
 _MAX_GLOBALS, _MIN_BLOCKS = 32, 8
 
@@ -106,7 +106,8 @@ def drivers_given(
 ) -> Structure:
     """Fix coordinates one by one, each time that which leaves the rest most like `gaussian`.
 
-    This sees curved ridges, which no step along one coordinate follows. It takes d times as long.
+    This sees curved ridges, which no step along one coordinate follows. Those with the largest
+    `skews` are tried.
     """
     size, drivers = len(gaussian.mean), list[int]()
     normals = rng.standard_normal((size, _NUM_PAIRS))
@@ -118,13 +119,16 @@ def drivers_given(
         ratios = evaluate(gaussian.place(z)).logdensities + np.sum(z**2, axis=0) / 2
         return np.nan_to_num(np.ptp(np.quantile(ratios, [0.2, 0.8])), nan=np.inf)
 
-    least = np.inf
+    first = least = misfit([])
+    candidates = np.argsort(-skews)[: size if size <= _MAX_CANDIDATES else _MAX_CANDIDATES // 4]
     while len(drivers) < max(min(_MAX_DRIVERS, size // 3), 1) and least > _GOOD_SPREAD:
-        misfits = np.array([np.inf if x in drivers else misfit([*drivers, x]) for x in range(size)])
-        # Either factor of a product would do, but a scale's effect is the smoother.
-        least, merits = misfits.min(), np.where(misfits <= 1.5 * misfits.min(), skews, -1)
-        merits[drivers] = -2
-        drivers.append(int(np.argmax(merits)))
+        misfits = np.array([misfit([*drivers, x]) for x in candidates])
+        # Either factor of a product would do, but a scale, with its larger skew, is the smoother.
+        best = np.argmax(misfits <= 1.5 * misfits.min())
+        drivers.append(candidates[best])
+        least, candidates = misfits[best], np.delete(candidates, best)
+    if not drivers or not least < first / 3:
+        return Structure.dense(size)
     return Structure(np.array(drivers), len(drivers), np.delete(np.arange(size), drivers)[None])
 
 
