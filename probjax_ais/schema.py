@@ -47,7 +47,8 @@ TYPES = {
     ),
     "conditional_gaussian": (
         "references.conditional:Conditional",
-        "rows frame marginal means slopes scalings pivots turns root inverse_root power log_peak",
+        "rows frame marginal means slopes skews scalings pivots turns root inverse_root power "
+        "log_peak",
     ),
     "hierarchy": ("references.hierarchy:Hierarchy", "drivers driver_means rates precisions pulls"),
     "basis": ("references.hierarchy:Basis", "gaussian is_used"),

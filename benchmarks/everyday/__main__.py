@@ -20,6 +20,7 @@ GROUPS = {
     "posteriordb": posteriordb.CASES,
     "discrete sites": posteriordb.WITH_DISCRETE_SITES,
     "simulated": simulated.CASES,
+    "large": simulated.LARGE,
 }
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
 

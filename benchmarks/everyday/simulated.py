@@ -1,4 +1,4 @@
-"""Models of other kinds, on simulated data. They were written before any default was tuned."""
+"""Models of other kinds, on simulated data."""
 
 from collections.abc import Callable
 from typing import Any
@@ -146,6 +146,38 @@ def pharmacokinetics() -> Case:
     return Case(model, (times, y), for_nuts=(False,))
 
 
+def counts() -> Case:
+    """Six Poisson counts in each of 2,000 groups."""
+
+    def model(group: Any, x: Any, y: Any) -> None:
+        beta = sample("beta", dist.Normal(0, 2).expand([2]).to_event(1))
+        sample(
+            "y",
+            dist.Poisson(jnp.exp(beta[0] + beta[1] * x + _effects("group", 2000)[group])),
+            obs=y,
+        )
+
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(2000), 6)
+    x = rng.normal(size=len(group))
+    return Case(
+        model, (group, x, rng.poisson(np.exp(0.5 + 0.3 * x + rng.normal(0, 0.5, 2000)[group])))
+    )
+
+
+def local_level() -> Case:
+    """A centred random walk of 1,000 steps, seen through noise. Log Z is by quadrature."""
+
+    def model(y: Any) -> None:
+        step, noise = sample("step", dist.HalfNormal(1)), sample("noise", dist.HalfNormal(1))
+        sample(
+            "y", dist.Normal(sample("level", dist.GaussianRandomWalk(step, len(y))), noise), obs=y
+        )
+
+    rng = np.random.default_rng(0)
+    return Case(model, (np.cumsum(rng.normal(0, 0.2, 1000)) + rng.normal(0, 0.5, 1000),), -958.2689)
+
+
+LARGE: dict[str, Callable[[], Case]] = {"counts": counts, "local level": local_level}
 CASES: dict[str, Callable[[], Case]] = {
     "crossed effects": crossed,
     "survival": survival,

@@ -10,6 +10,8 @@ from probjax_ais.references.student import Gaussian
 
 # In standard deviations of a driver: where its curves level off.
 _NEAR, _FAR = 2.5, 6.0
+# In standard deviations of a local: beyond this its skew gives way to straight tails.
+_BEND = 3.0
 # The density of the globals reads no row of noise this far down.
 _SPARE_ROWS = 2**19
 # The locals follow a t law that is nearly Gaussian, but whose log stays moderate however far out.
@@ -30,6 +32,7 @@ class Conditional(NamedTuple):
         means: The locals' mean for each of the `features` of u, shape (m * b, f).
         slopes: The log stretches for each of the features that hold drivers alone, which come
             first, shape (k, m * b, e).
+        skews: Between -1 and 1. They bend the standardised locals first, shape (m, b, 1).
         scalings: Each driver multiplies each local's own precision by `1 + a * expm1(r * driver)`.
             These are a and r, shape (2, k, m * b, 1). They undo a non-centred parametrisation.
         pivots: The part of the mean that is scaled too, shape (m * b, 1).
@@ -45,6 +48,7 @@ class Conditional(NamedTuple):
     marginal: Any
     means: jax.Array
     slopes: jax.Array
+    skews: jax.Array
     scalings: jax.Array
     pivots: jax.Array
     turns: jax.Array
@@ -62,6 +66,7 @@ class Conditional(NamedTuple):
 
     def place(self, u: jax.Array, z: jax.Array, size: int) -> jax.Array:
         """Map u, shape (g, n), and standard locals, shape (m, b, n), to positions."""
+        z = z + self.skews * (xp.sqrt(z * z + _BEND**2) - _BEND)
         offsets = (self.stretched(u, z).reshape(-1, u.shape[1]) + self.pivots) * self.widths(u)[0]
         entries = [self.frame.place(u), offsets + product(self.means, self.features(u))]
         blank = xp.zeros((size + 1, u.shape[1]), offsets.dtype)
@@ -84,7 +89,7 @@ class Conditional(NamedTuple):
         """Return the locals' offsets from their mean, before their `widths`."""
         stretches = xp.exp(self.log_stretches(u))
         for stretch, axes in zip(stretches[::-1], [*self.turns[::-1], self.root], strict=True):
-            z = product(axes, stretch * z)
+            z = transformed(axes, stretch * z)
         return z
 
     def features(self, u: jax.Array) -> jax.Array:
@@ -107,20 +112,25 @@ class Conditional(NamedTuple):
 
         z, layers = self._in_blocks(offsets), []
         for shrink, inverse in zip(shrinks, inverses, strict=True):
-            layers.append(z := shrink * product(inverse, z))
+            layers.append(z := shrink * transformed(inverse, z))
+        shifted, rest = z + _BEND * self.skews, 1 - self.skews**2
+        z = (shifted - self.skews * xp.sqrt(shifted * shifted + _BEND**2 * rest)) / rest
+        radii = xp.sqrt(z * z + _BEND**2)
+        bends = 1 + self.skews * z / radii
         values, scores = (0, 0) if self.marginal is None else self.marginal.evaluate(u)
         # The spare places stay zero, and any margin of a t law is a t law of as many degrees.
         degrees = DEGREES_PER_LOCAL * len(self.means)
         spread = xp.sum(z * z, axis=(0, 1)) / degrees
         values += self.log_peak - self.power * xp.log1p(spread) - xp.sum(logs, axis=(0, 1, 2))
-        values -= xp.sum(xp.log(widths), axis=0)
+        values -= xp.sum(xp.log(widths * bends.reshape(-1, count)), axis=0)
 
         pull = -2 * self.power / degrees / (1 + spread) * z
+        pull = (pull - _BEND**2 * self.skews / (radii * radii * radii * bends)) / bends
         in_stretches = xp.zeros((), z.dtype)
         for index in reversed(range(len(inverses))):
             rates = (1 + pull * layers[index]).reshape(-1, count)
             in_stretches = in_stretches + product(self.slopes[index].T, rates)
-            pull = product(inverses[index].mT, shrinks[index] * pull)
+            pull = transformed(inverses[index].mT, shrinks[index] * pull)
         pull = pull.reshape(-1, count)
         in_widths, pull = xp.sum(drifts * (1 + pull * scaled), axis=1), pull / widths
         spare = self.means.shape[1] - len(in_stretches)
@@ -151,6 +161,11 @@ class Conditional(NamedTuple):
         in_first, in_second = xp.sum(table * second[:, None], 0)[1:], xp.sum(table * first, 1)[1:]
         for_drivers = xp.sum(in_second[:end].reshape(slopes.shape) * slopes, axis=0)
         return xp.concatenate([for_drivers + in_first * slopes[-1], in_second[end:]])
+
+
+def transformed(matrices: Any, entries: Any) -> jax.Array:
+    """Multiply each block by its matrix. For single entries, a matrix product is far slower."""
+    return matrices * entries if matrices.shape[-1] == 1 else product(matrices, entries)
 
 
 def driver_curves(drivers: Any) -> tuple[jax.Array, jax.Array]:

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.scipy.stats import norm
+from jax.scipy.stats import norm, poisson
 from scipy import special, stats
 
 import probjax_ais as pa
@@ -53,16 +53,31 @@ def fitted():
 @pytest.mark.parametrize(
     ("case", "blocks"), [(GROUPS, (60, 1)), (WALK, (1, 50))], ids=["groups", "walk"]
 )
-def test_a_hierarchy_takes_few_evaluations(case, blocks, precision):
+def test_a_hierarchy_takes_few_runs(case, blocks, precision):
     model, exact, mean = case
     result = pa.infer(KEY, *model)
     assert_right(result, exact)
     assert abs(result.particles[:, 0].mean() - mean) < 0.2 * result.particles[:, 0].std()
-    assert conditional_of(result).root.shape[:2] == blocks and result.num_evaluations < 1e5
+    assert conditional_of(result).root.shape[:2] == blocks and result.plan.num_runs < 5000
+
+
+def test_the_skews_of_many_groups_do_not_add_up():
+    rng, grid = np.random.default_rng(0), np.linspace(-6, 6, 121)
+    y, scales = rng.poisson(3 * np.exp(rng.normal(0, 0.7, 300))), np.linspace(-1.2, 0.4, 81)
+    terms = stats.poisson.pmf(y[:, None, None], 3 * np.exp(np.exp(scales)[:, None] * grid))
+    logs = np.log(terms @ stats.norm.pdf(grid) * 0.1).sum(axis=0) + stats.norm.logpdf(scales)
+    result = pa.infer(
+        KEY, *standard(301, lambda x: poisson.logpmf(y, 3 * jnp.exp(jnp.exp(x[0]) * x[1:])))
+    )
+    assert_right(result, special.logsumexp(logs) + np.log(0.02))
+    assert result.plan.num_steps == 0 and result.plan.num_runs < 5000
 
 
 def test_the_conditional_reference_has_the_gradient_and_the_draws_of_its_density(fitted):
     reference = conditional_of(fitted)
+    reference = reference._replace(
+        skews=np.linspace(-0.6, 0.6, 60, dtype=np.float32).reshape(60, 1, 1)
+    )
     with on_host():
         draws = jax.device_get(reference).draw(Noise.of(np.uint32([1, 2]), 20_000), 62)
     values, scores = jax.jit(lambda x: reference.evaluate(x))(draws)

@@ -92,7 +92,7 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
 
 
 def _is_chief_peak(evaluate: Evaluate, basin: Basin, ends: Pool, has_search: bool) -> bool:
-    """Whether the climbs, carried on in the basin's coordinates, mostly arrive at its centre.
+    """Whether the climbs, carried on in the basin's coordinates, mostly arrive at its peak.
 
     A search can add a few other modes. If the climbs find many, yet more have gone unseen.
     """
@@ -102,11 +102,13 @@ def _is_chief_peak(evaluate: Evaluate, basin: Basin, ends: Pool, has_search: boo
         points = evaluate(centre + root @ z)
         return Pool(z, points.logdensities, root.T @ points.scores)
 
-    starts = whitened(np.linalg.solve(root[basin.rows], (ends.columns - centre)[basin.rows]))
-    height, size = evaluate(centre).logdensities[0], len(basin.rows)
-    last = climb(whitened, starts, height, 2 * _MAX_STEPS, _MEMORY).points
-    is_home = np.sum(last.columns**2, axis=0) < _HOME + size / 4
-    num_rivals = np.sum(~is_home & (last.logdensities > height - _RIVALRY - size / 2))
+    # The first climb, from the centre itself, finds the peak.
+    offsets, size = np.hstack([centre, ends.columns[:, :-1]]) - centre, len(basin.rows)
+    starts = whitened(np.linalg.solve(root[basin.rows], offsets[basin.rows]))
+    last = climb(whitened, starts, starts.logdensities[0], 2 * _MAX_STEPS, _MEMORY).points
+    is_home = np.sum((last.columns[:, 1:] - last.columns[:, :1]) ** 2, axis=0) < _HOME + size / 16
+    is_high = last.logdensities[1:] > last.logdensities[0] - _RIVALRY - size / 2
+    num_rivals = np.sum(is_high & ~is_home)
     return bool(is_home.sum() >= _MIN_ARRIVALS and num_rivals <= 2 * is_home.sum() * has_search)
 
 

@@ -100,6 +100,7 @@ def fit_locals(marginal: Marginal, frame: Gaussian) -> Conditional | None:
     fields = (
         means,
         slopes,
+        np.zeros((*blocks.shape, 1)),
         scalings.reshape(2, num_drivers, -1, 1),
         pivots.reshape(-1, 1),
         np.array(axes[:-1]).reshape(-1, *centre.root.shape).mT @ np.array(axes)[1:],

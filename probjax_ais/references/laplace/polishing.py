@@ -7,11 +7,11 @@ import numpy as np
 
 from probjax_ais._jax.arrays import add_at, as_float
 from probjax_ais.references.ascent import Evaluate
-from probjax_ais.references.conditional import Conditional
+from probjax_ais.references.conditional import Conditional, transformed
 from probjax_ais.references.laplace.nested import Marginal
 from probjax_ais.references.pool import Pool
 
-_MIN_STEPS, _MAX_STEPS, _RIDGE = 3, 10, 1.0
+_MIN_STEPS, _MAX_STEPS, _RIDGE, _MAX_SKEW = 3, 10, 1.0, 0.7
 # With fewer, a regression adds as much noise in the tails as it takes away.
 _MIN_PAIRS, _PAIRS_PER_FEATURE, _MAX_PAIRS = 128, 10, 2048
 # In standard deviations of a driver, as Newton's method finds them: how widely its tails are drawn.
@@ -27,12 +27,14 @@ class Probe(NamedTuple):
         marginal: A lower estimate of the log density of those values, and its scores.
         mean_steps: Newton's step for the locals' mean, shape (m * b, n).
         stretch_steps: Likewise for the log stretches, along each set of axes by itself.
+        skew_steps: Likewise for the skews, shape (m, b, n).
         misfits: Half the square of the error in the standardised scores, shape (n,).
     """
 
     marginal: Pool
     mean_steps: np.ndarray
     stretch_steps: list[np.ndarray]
+    skew_steps: np.ndarray
     misfits: np.ndarray
 
 
@@ -54,19 +56,20 @@ def probe(
     logdensities = np.mean((points.logdensities - values).reshape(2, count), axis=0)
 
     layers = list(zip(np.exp(fit.log_stretches(u)), [fit.root, *fit.turns], strict=True))
-    outputs, stretch_steps = [], []
+    outputs, stretch_steps, squares = [], [], z * z - 1
     for stretch, axes in layers[::-1]:
         outputs.append(stretch * z)
-        z = axes @ outputs[-1]
+        z = transformed(axes, outputs[-1])
     even, odd = ((widths * x).reshape(z.shape) for x in (of_locals, (forth - back)[len(u) :]))
     for (stretch, axes), output in zip(layers, outputs[::-1], strict=True):
-        even, odd = axes.mT @ even, axes.mT @ odd
+        even, odd = transformed(axes.mT, even), transformed(axes.mT, odd)
         stretch_steps.append(np.clip(odd * output / 2, -1, 1).reshape(-1, count))
         even, odd = stretch * even, stretch * odd
     return Probe(
         Pool(u, np.where(np.isfinite(logdensities), logdensities, -np.inf), in_u),
         widths * fit.stretched(u, even).reshape(-1, count),
         stretch_steps,
+        even * squares / 2,
         np.sum(even**2 + odd**2, axis=(0, 1)) / 2,
     )
 
@@ -97,7 +100,15 @@ def polish(
         features, steps = fit.features(u)[:, is_sound], found.stretch_steps[layer][:, is_sound]
         for_means = _regress(found.mean_steps[:, is_sound], features, shares)
         for_slopes = _regress(steps, features[: fit.slopes.shape[2]], shares)
+        # Only what is left of the misfit once the means are right can show a skew.
+        is_near = misfits < 2 * np.median(misfits)
+        for_skews = found.skew_steps[..., np.flatnonzero(is_sound)[is_near]].mean(
+            axis=-1, keepdims=True
+        )
         before, last = fit, misfit
+        fit = fit._replace(
+            skews=np.clip(fit.skews + 2 * for_skews * (index > 0), -_MAX_SKEW, _MAX_SKEW)
+        )
         fit = fit._replace(
             means=fit.means + for_means, slopes=add_at(fit.slopes, layer, for_slopes)
         )

@@ -98,7 +98,9 @@ def find_structure(
                 return Structure(
                     order[:count], len(drivers), _packed([rest[x] for x in groups], size)
                 )
-    return Structure(drivers, len(drivers), np.sort(order[len(drivers) :])[None])
+    # In a time series the few that meet all the states are the parameters, whatever their skew.
+    count = min(np.sum(degrees > max(size / 3, _MIN_BLOCKS * np.median(degrees))), _MAX_DRIVERS)
+    return Structure(order[:count], int(count), np.sort(order[count:])[None])
 
 
 def drivers_given(
