@@ -285,5 +285,5 @@ def _warn_if_not_logged(result: Inference, state: driver.State, num_terms: int) 
         warnings.warn(
             "loglikelihood was always between 0 and 1 a term, as a likelihood is before its log "
             "is taken. It must return the logarithm: use logpdf or logpmf.",
-            stacklevel=_CALLER + 1,
+            stacklevel=_CALLER + 2,
         )

@@ -206,7 +206,7 @@ def map_problems(
     key, given = check_key(key), inspect.signature(infer).bind_partial(**options)
     given.apply_defaults()
     limits = [given.arguments[name] for name in ("tolerance", "max_evaluations")]
-    check_budget(*limits, given.arguments["num_particles"], given.arguments["plan"])
+    check_budget(limits[0], limits[1], given.arguments["num_particles"], given.arguments["plan"])
     check_narrowing("datasets", datasets)
     arguments = {name: x for name, x in options.items() if name not in _UNCHECKED}
     arguments |= {"key": key, "logprior": logprior, "loglikelihood": loglikelihood}

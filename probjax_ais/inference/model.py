@@ -14,7 +14,7 @@ from probjax_ais._jax.arrays import as_float, is_host, set_at, xp
 from probjax_ais.core import bar
 from probjax_ais.core.compilation import call_often, compile_ahead
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
-from probjax_ais.densities.batch import Batch, Columns, Evaluation, Rows, Term
+from probjax_ais.densities.batch import Batch, Columns, Evaluation, Rows
 from probjax_ais.densities.density import Density, has_reverse_mode
 from probjax_ais.densities.posterior import PosteriorPath, PowerTarget
 from probjax_ais.densities.rounding import evaluate_perturbed, rounding_error
@@ -135,7 +135,7 @@ class Model:
         found = self._call(batch, anchor, has_likelihood, max_turns)
         while self.profile.has_solver and max_turns < _MAX_TRACED_TURNS:
             late = np.flatnonzero(
-                np.isnan(sum(x.sum(0) for x in found.gradients) + found.values[1])
+                xp.isnan(sum(x.sum(0) for x in found.gradients) + found.values[1])
             )
             are_few, max_turns = 2 * len(late) < count, _PATIENCE * max_turns
             if not len(late) or (are_few and is_hurried):
@@ -221,7 +221,7 @@ class _Terms(PowerTarget):
         def nothing() -> Evaluation:
             return jax.tree.map(jnp.zeros_like, batch.evaluate(self.logprior))
 
-        def limited(term: Term) -> Any:
+        def limited(term: Any) -> Any:
             return solvers.with_limit(term, self.max_turns)
 
         def something() -> Evaluation:

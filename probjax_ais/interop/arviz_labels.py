@@ -60,7 +60,7 @@ class Labels(NamedTuple):
 
     def _axes(self, label: str, count: int) -> list[str]:
         own, plates = self.dims.get(label, ()), self.plates.get(label, ())
-        names = [*([own] if isinstance(own, str) else own)]
+        names: list[str | None] = [*([own] if isinstance(own, str) else own)]
         names += [*plates, *[None] * count][len(names) :]
         return [_for_netcdf(names[axis] or f"{label}_dim_{axis}") for axis in range(count)]
 

@@ -46,7 +46,7 @@ def _dims_of(site: Site) -> list[str | None]:
 
 def observed_data(model: NumPyroModel, particles: Values) -> Arrays:
     """Return the data of each observed site, with NaN for entries that the model imputes."""
-    both = model.read(_data, _ends(particles))
+    both: dict[str, Any] = model.read(_data, _ends(particles))
     return {
         name: x[0] if np.array_equal(*x) else np.where(x[0] == x[1], x[0], np.nan)
         for name, x in both.items()

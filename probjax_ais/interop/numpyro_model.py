@@ -220,8 +220,8 @@ class NumPyroModel:
         """Gibbs sweeps for sites of a few values, walks for other discrete ones, and HMC."""
         moves: dict[Any, Move] = {}
         for name, x in self.outline.discrete.items():
-            is_small = x is not None and x.low == 0 and 2 <= x.count <= _MAX_GIBBS_VALUES
-            moves[name] = discrete_gibbs(x.count) if x and is_small else IntegerWalk()
+            is_small = x is not None and x.low == 0 and 2 <= x.num_values <= _MAX_GIBBS_VALUES
+            moves[name] = discrete_gibbs(x.num_values) if x and is_small else IntegerWalk()
         if moves and (others := tuple(x for x in self.outline.particle_ndims if x not in moves)):
             moves[others] = hmc()
         return blocks(moves) if moves else None

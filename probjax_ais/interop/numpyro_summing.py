@@ -27,11 +27,11 @@ _MAX_RUNS = 4096
 
 
 class Variable(NamedTuple):
-    """A discrete site, whose entries take `count` values from `low` on."""
+    """A discrete site, whose entries take `num_values` values from `low` on."""
 
     name: str
     low: int
-    count: int
+    num_values: int
     shape: tuple[int, ...]
     dtype: Any
 
@@ -62,10 +62,10 @@ class _Level(NamedTuple):
 
     @property
     def num_states(self) -> int:
-        return math.prod(x.count for x in self.variables)
+        return math.prod(x.num_values for x in self.variables)
 
     def values(self, states: jax.Array) -> Values:
-        digits = jnp.unravel_index(states, [x.count for x in self.variables] or [1])
+        digits = jnp.unravel_index(states, [x.num_values for x in self.variables] or [1])
         pairs = zip(self.variables, digits, strict=False)
         return {x.name: (x.low + digit).reshape(x.shape).astype(x.dtype) for x, digit in pairs}
 

@@ -78,7 +78,7 @@ def _count_operations(program: Jaxpr, marker: int) -> float:
             contracted = equation.params["dimension_numbers"][0][0]
             total += sizes[-1] * max(_COST_OF_TERM * math.prod(shapes[0][i] for i in contracted), 1)
         elif sizes and name in _FACTORISATIONS:
-            total += max(sizes) * (_COST_OF_FACTORING + _COST_OF_TERM * shapes[0][-1])
+            total += max(sizes) * (_COST_OF_FACTORING + _COST_OF_TERM * sum(shapes[0][-1:]))
         elif sizes and name not in _LAYOUT_ONLY:
             total += max(sizes)
     return total

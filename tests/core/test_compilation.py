@@ -196,6 +196,7 @@ def test_a_callable_pytree_still_passes_through_the_users_own_transformations():
     np.testing.assert_allclose(found, [0, 1], atol=1e-6)
 
 
+@pytest.mark.extended
 def test_old_programs_and_their_models_are_let_go(monkeypatch):
     monkeypatch.setattr(compilation, "_MAX_EQUATIONS", 2000)
     client, references, counts = jax.devices()[0].client, [], []

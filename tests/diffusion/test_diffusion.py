@@ -270,13 +270,17 @@ class TestOneProgram:
 
     @pytest.mark.parametrize(
         ("kind", "message"),
-        [(3, r"INVALID_DENSITY.*particle is \[[12]\."), (4, "INVALID_DENSITY"), (5, "PRECISION")],
+        [(3, r"INVALID_DENSITY.*particle is \[[12]\."), (4, "INVALID_DENSITY")],
     )
     def test_a_bad_potential_keeps_the_last_good_state(self, kind, message):
         with pytest.raises(pa.InferenceError, match=message) as error:
             sample(self.guide(kind))
         result = error.value.result
         assert np.isnan(result.log_evidence) and result.state.time == TIMES[-2]
+
+    def test_a_potential_that_is_rounded_away(self):
+        result = sample(self.guide(5), throw=False)
+        assert result.status == pa.Status.PRECISION_LOST and np.isnan(result.log_evidence)
 
     def test_nan_can_count_as_zero(self):
         result = sample(self.guide(3), on_nan="reject", size=8192)

@@ -51,7 +51,9 @@ def fitted():
 
 
 @pytest.mark.parametrize(
-    ("case", "blocks"), [(GROUPS, (60, 1)), (WALK, (1, 50))], ids=["groups", "walk"]
+    ("case", "blocks"),
+    [(GROUPS, (60, 1)), pytest.param(WALK, (1, 50), marks=pytest.mark.extended)],
+    ids=["groups", "walk"],
 )
 def test_a_hierarchy_takes_few_runs(case, blocks, precision):
     model, exact, mean = case
@@ -91,6 +93,7 @@ def test_the_conditional_reference_has_the_gradient_and_the_draws_of_its_density
     assert np.max(np.abs(terms.mean(axis=1)) / stats.sem(terms, axis=1)) < 4.5
 
 
+@pytest.mark.extended
 def test_its_plan_is_saved_and_replayed(fitted, tmp_path):
     pa.save(tmp_path / "result", fitted)
     assert_right(
@@ -103,6 +106,7 @@ def test_its_plan_is_replayed_under_jit(fitted):
     assert_right(jax.jit(lambda key: pa.infer(key, *GROUPS[0], plan=fitted.plan))(KEY), GROUPS[1])
 
 
+@pytest.mark.extended
 def test_a_checkpoint_resumes_after_the_ascent(fitted, tmp_path, monkeypatch):
     monkeypatch.setattr("probjax_ais.core.pacing._MAX_GROWTH", 1e-9)
     call = lambda **options: pa.infer(KEY, *GROUPS[0], checkpoint=tmp_path, **options)

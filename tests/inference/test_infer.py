@@ -129,7 +129,10 @@ CASES = {
 SOUND = list(CASES)
 CASES |= {
     "nowhere": Case(lambda x: -jnp.inf),
-    "NaN": Case(lambda x: jnp.where(x[0] < stats.norm.ppf(0.02), jnp.nan, sharp(x)), SHARP),
+    "NaN": Case(lambda x: jnp.where(x[0] < 2, jnp.nan, sharp(x))),
+    "NaN far away": Case(
+        lambda x: jnp.where(x[0] < stats.norm.ppf(0.02), jnp.nan, sharp(x)), SHARP
+    ),
     "infinite": Case(lambda x: jnp.where(x[0] > 1, jnp.inf, 0.0)),
     "rounded away": Case(lambda x: observe_two(x[0]) + 1e8),
     "shifted sampler": Case(sharp, transform=lambda z: z + 1),
@@ -349,11 +352,12 @@ def test_infinite_evidence_gets_no_error_bar():
 def test_nan_shows_a_particle_or_counts_as_zero():
     with pytest.raises(pa.InferenceError, match="One such particle") as caught:
         infer("NaN")
-    assert caught.value.result.offender[0] < stats.norm.ppf(0.02)
-    result = infer("NaN", on_nan="reject")
-    assert_right(result, "NaN")
-    assert 0.005 < result.nan_share < 0.04
-    assert "NaN counted as zero" in result.summary()
+    assert caught.value.result.offender[0] < 2
+    for on_nan, dtype in ("reject", "float32"), ("raise", "float64"):
+        result = infer("NaN far away", on_nan=on_nan)
+        assert_right(result, "NaN far away")
+        assert 0.005 < result.nan_share < 0.04 and result.particles.dtype == dtype
+        assert "NaN counted as zero" in result.summary()
 
 
 def test_nan_gradient_switches_to_pcn_and_says_so():

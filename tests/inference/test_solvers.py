@@ -41,12 +41,14 @@ def test_a_limit_spoils_only_the_members_that_reach_it():
     np.testing.assert_array_equal(found[:, 1], [3, 10, np.nan, np.nan])
 
 
+@pytest.mark.extended
 def test_a_solver_that_never_ends_far_from_the_posterior_counts_as_zero():
     result = infer(lambda x: norm.logpdf(-1, counted(x, jnp.where(x > 1.5, jnp.inf, 5.0)), 0.1))
     assert_right(result, SHARP)
     assert 0.03 < result.nan_share < 0.11 and "NaN counted as zero" in result.summary()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("elsewhere", [5.0, 3000.0], ids=["near the posterior", "everywhere"])
 def test_a_slow_solver_gets_its_time(elsewhere):
     turns = lambda x: jnp.where(abs(x + 1) < 0.4, 3000.0, elsewhere)

@@ -42,6 +42,7 @@ def test_a_prior_that_differs_only_where_no_draw_lies_is_refused():
     assert pa.update(KEY, result, box(3), old, new, throw=False).status == pa.Status.OTHER_PRIOR
 
 
+@pytest.mark.extended
 def test_a_dense_metric_does_not_bias_the_evidence():
     old, new = (Partial(observe, np.full(20, y, "f4")) for y in (0.0, 0.4))
     result = pa.infer(KEY, normal_prior, old, normals(20), num_draws=400)

@@ -93,6 +93,7 @@ def test_the_density_is_numpyros_with_the_jacobian_of_the_constraints(precision)
     )
 
 
+@pytest.mark.extended
 def test_a_sparse_dirichlet_keeps_its_small_shares():
     def counts(y):
         sample("y", dist.Multinomial(3, sample("p", dist.Dirichlet(jnp.full(4, 0.1)))), obs=y)

@@ -86,6 +86,7 @@ def test_a_factor_that_leaves_infinite_mass_is_refused(support, prior):
         from_numpyro(model)
 
 
+@pytest.mark.extended
 def test_a_posterior_beyond_floating_point_gets_a_status():
     model = from_numpyro(
         lambda: sample("y", dist.Normal(sample("x", dist.Gamma(0.001, 0.001))), obs=0.0)

@@ -178,6 +178,7 @@ class TestOneProgram:
         assert_identical(pa.load(tmp_path), capped)
 
 
+@pytest.mark.extended
 def test_a_checkpoint_resumes_on_other_devices(stored):
     result = run(checkpoint=stored, mesh=mesh_of((4,)))
     assert abs(result.log_evidence - G_LOG_Z) < 0.15

@@ -53,6 +53,7 @@ def test_smc_tunes_the_continuous_block_of_a_mixed_particle():
     assert np.all(results.trace["parts"]["x"].acceptance_rate[:, 0] > 0.3)
 
 
+@pytest.mark.extended
 def test_infer_takes_a_mixed_particle():
     result = pa.infer(KEY, logprior, loglikelihood, draw, move=MIXED, tolerance=0.005)
     error = result.log_evidence - special.logsumexp(LOG_JOINTS)

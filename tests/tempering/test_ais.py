@@ -112,6 +112,7 @@ def test_runs_are_independent_by_default():
     assert first.particles[0] == second.particles[0]
 
 
+@pytest.mark.extended
 def test_neals_gaussian_experiment():
     found = neal.experiment(KEY, 4000)
     assert abs(found["log Z"] + 8.301879) < 5 * found["standard error"] < 0.1

@@ -129,6 +129,7 @@ def test_fixed_run_is_unbiased_with_four_particles(options):
     assert_evidence(results.state, G_LOG_Z, 0.005)
 
 
+@pytest.mark.extended
 def test_eight_schools():
     model = models.eight_schools()
     kernel = pa.smc(*model[:2], move=HMC, target_ess=0.7)
@@ -137,6 +138,7 @@ def test_eight_schools():
     assert_estimates(means(results, lambda x: x["tau"]), 3.5977, 0.05)
 
 
+@pytest.mark.extended
 def test_two_modes_get_their_weights():
     def mixture(x):
         return jnp.logaddexp(

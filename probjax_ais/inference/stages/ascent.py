@@ -10,7 +10,8 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population.particles import take
 from probjax_ais.references.ascent import Evaluate, climb
-from probjax_ais.references.laplace.approximation import Basin, approximate
+from probjax_ais.references.laplace.approximation import approximate
+from probjax_ais.references.laplace.weighing import Approximation, Basin
 from probjax_ais.references.pool import Pool
 
 _MAX_STEPS, _MEMORY, _MAX_CLIMBS, _MIN_ARRIVALS = 50, 6, 64, 4
@@ -45,27 +46,33 @@ def ascend(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> E
         spent += columns.shape[1]
         return problem.evaluate(columns, is_hurried=True)
 
-    draws = state.runs.kept.pool
-    assert draws is not None
-    draws = take(draws, np.flatnonzero(np.isfinite(state.runs.kept.log_weights)), axis=-1)
-    quantiles = np.quantile(draws.columns.astype(float), [0.1, 0.9], axis=1)
+    kept = state.runs.kept
+    draws = take(kept.pool, np.flatnonzero(np.isfinite(kept.log_weights)), axis=-1)
     try:
-        ends = _climb(evaluate, draws, quantiles, min(problem.model.profile.width, _MAX_CLIMBS))
-        rng = np.random.default_rng(key)
-        peaks = ends.columns.T[np.argsort(-ends.logdensities)[:_MAX_ATTEMPTS]].astype(float)
-        attempts = (approximate(rng, evaluate, peak, quantiles) for peak in peaks)
-        found = next((x for x in attempts if x and x.divergence < _MAX_DIVERGENCE), None)
-        if (
-            found
-            and found.basin
-            and not _is_chief_peak(evaluate, found.basin, ends, problem.allows_search)
-        ):
-            found = None
+        found = _find_reference(np.random.default_rng(key), evaluate, draws, problem)
     except (_OutOfBudget, np.linalg.LinAlgError):
         found = None
     state = state._replace(spent=state.spent + spent)
-    if found is None:
-        return state
+    return state if found is None else _going_on_from(found, problem, state)
+
+
+def _find_reference(
+    rng: np.random.Generator, evaluate: Evaluate, draws: Pool, problem: Problem
+) -> Approximation | None:
+    quantiles = np.quantile(draws.columns.astype(float), [0.1, 0.9], axis=1)
+    ends = _climb(evaluate, draws, quantiles, min(problem.model.profile.width, _MAX_CLIMBS))
+    for peak in ends.columns.T[np.argsort(-ends.logdensities)[:_MAX_ATTEMPTS]].astype(float):
+        found = approximate(rng, evaluate, peak, quantiles)
+        if found and found.divergence < _MAX_DIVERGENCE:
+            return (
+                found
+                if _is_chief_peak(evaluate, found.basin, ends, problem.allows_search)
+                else None
+            )
+    return None
+
+
+def _going_on_from(found: Approximation, problem: Problem, state: Estimation) -> Estimation:
     source = state.route.source
     assert source.fitted is not None and found.pool is not None
     reference = found.reference.with_modes(source.fitted.modes)

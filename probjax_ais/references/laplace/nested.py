@@ -87,7 +87,7 @@ def fit_locals(marginal: Marginal, frame: Gaussian) -> Conditional | None:
     pivots = middle * (bends[0] < bends[1])
     shifts[:num_drivers] -= (widths - 1) * pivots
     axes, logs = zip(
-        *(_stretches(*x, blocks == size) for x in inverse @ (roots / widths[..., None])),
+        *(_stretches(x[0], x[1], blocks == size) for x in inverse @ (roots / widths[..., None])),
         strict=True,
     )
 

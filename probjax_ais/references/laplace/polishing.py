@@ -42,7 +42,7 @@ def probe(
     rng: np.random.Generator, evaluate: Evaluate, size: int, fit: Conditional, u: np.ndarray
 ) -> Probe:
     """Compare the target with `fit`, which has no marginal yet, at standardised globals `u`."""
-    count, is_used, u = u.shape[1], (fit.rows < size)[:, None], as_float(u)
+    count, is_used, u = u.shape[1], (fit.rows < size)[:, None], np.asarray(as_float(u))
     z = as_float(rng.standard_normal((len(fit.means), count))) * is_used[len(u) :]
     z = z.reshape(*fit.root.shape[:2], count)
     columns = fit.place(np.hstack([u, u]), np.concatenate([z, -z], axis=-1), size)
@@ -69,7 +69,7 @@ def probe(
         Pool(u, np.where(np.isfinite(logdensities), logdensities, -np.inf), in_u),
         widths * fit.stretched(u, even).reshape(-1, count),
         stretch_steps,
-        even * squares / 2,
+        even * squares,
         np.sum(even**2 + odd**2, axis=(0, 1)) / 2,
     )
 
@@ -107,10 +107,9 @@ def polish(
         )
         before, last = fit, misfit
         fit = fit._replace(
-            skews=np.clip(fit.skews + 2 * for_skews * (index > 0), -_MAX_SKEW, _MAX_SKEW)
-        )
-        fit = fit._replace(
-            means=fit.means + for_means, slopes=add_at(fit.slopes, layer, for_slopes)
+            means=fit.means + for_means,
+            slopes=add_at(fit.slopes, layer, for_slopes),
+            skews=np.clip(fit.skews + for_skews * (index > 0), -_MAX_SKEW, _MAX_SKEW),
         )
         if is_last:
             break
@@ -140,6 +139,6 @@ def misses_mass(rng: np.random.Generator, marginal: Marginal, fit: Conditional) 
     estimates, peak = heights - np.median(heights[central]), marginal.best.log_mass
     for index in np.union1d(bad[:_NUM_TESTS], bad[np.argsort(-heights[bad])[:_NUM_TESTS]]):
         exact = marginal.solve(fit.frame.place(u[:, [index]])[:, 0]).log_mass - peak
-        if exact > max(-_NEGLIGIBLE_DEPTH, estimates[index] + _MAX_MISFIT / 2):
+        if exact > -_NEGLIGIBLE_DEPTH and not exact < estimates[index] + _MAX_MISFIT / 2:
             return True
     return False

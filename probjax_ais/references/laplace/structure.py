@@ -121,15 +121,17 @@ def drivers_given(
         ratios = evaluate(gaussian.place(z)).logdensities + np.sum(z**2, axis=0) / 2
         return np.nan_to_num(np.ptp(np.quantile(ratios, [0.2, 0.8])), nan=np.inf)
 
-    first = least = misfit([])
+    left = [misfit([])]
     candidates = np.argsort(-skews)[: size if size <= _MAX_CANDIDATES else _MAX_CANDIDATES // 4]
-    while len(drivers) < max(min(_MAX_DRIVERS, size // 3), 1) and least > _GOOD_SPREAD:
+    while len(drivers) < max(min(_MAX_DRIVERS, size // 3), 1) and left[-1] > _GOOD_SPREAD:
         misfits = np.array([misfit([*drivers, x]) for x in candidates])
         # Either factor of a product would do, but a scale, with its larger skew, is the smoother.
         best = np.argmax(misfits <= 1.5 * misfits.min())
         drivers.append(candidates[best])
-        least, candidates = misfits[best], np.delete(candidates, best)
-    if not drivers or not least < first / 3:
+        left.append(misfits[best])
+        candidates = np.delete(candidates, best)
+    drivers = drivers[: np.argmax(np.array(left) <= 2 * min(left))]
+    if not drivers or not min(left) < left[0] / 3:
         return Structure.dense(size)
     return Structure(np.array(drivers), len(drivers), np.delete(np.arange(size), drivers)[None])
 
