@@ -13,6 +13,7 @@ import numpy as np
 import probjax_ais as pa
 from benchmarks.families import FAMILIES
 from benchmarks.timing import seconds
+from probjax_ais.inference import problem
 
 
 class Run(NamedTuple):
@@ -70,7 +71,10 @@ def main() -> None:
     parser.add_argument("--only", type=int, nargs="+", help="the numbers of the models to run")
     parser.add_argument("--seeds", type=int, default=3, help="for each model")
     parser.add_argument("--verbose", action="store_true", help="show every run")
+    parser.add_argument("--ascend", action="store_true", help="treat every model as a dear one")
     options = parser.parse_args()
+    if options.ascend:
+        problem.CHEAP_OPERATIONS = 0
     warnings.simplefilter("ignore")
     print(
         "| Family | Runs | Not OK | Wrong | Coverage | Beyond reach (wrong) | In float64 "

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks.everyday import posteriordb, simulated
+from benchmarks.everyday import blind, posteriordb, simulated
 from benchmarks.everyday.case import Case
 from benchmarks.first_answer import in_new_process
 from benchmarks.models import MissingData
@@ -21,6 +21,7 @@ GROUPS = {
     "discrete sites": posteriordb.WITH_DISCRETE_SITES,
     "simulated": simulated.CASES,
     "large": simulated.LARGE,
+    "blind": blind.CASES,
 }
 CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
 
@@ -83,16 +84,37 @@ def race(name: str, seeds: range) -> float:
         return [np.median([fit[field] for fit in side]) for side in (ours, peer)]
 
     times, (estimates, stderrs) = medians("seconds"), np.array([x["log Z"] for x in ours]).T
-    errors = estimates - (case.log_evidence or estimates.mean())
+    error = np.std(estimates, ddof=1) if len(seeds) > 1 else np.nan
+    if case.log_evidence is not None:
+        error = np.sqrt(np.mean((estimates - case.log_evidence) ** 2))
     print(
         "| {} | {:.1f} | {:.1f} | {:.2f} ".format(name, *times, times[0] / times[1])
         + "| {:,.0f} | {:,.0f} ".format(*medians("evaluations"))
         + "| {:.0f} | {:.0f} ".format(*medians("effective"))
-        + f"| {np.sqrt(np.mean(errors**2)):.3f} | {stderrs.mean():.3f} "
+        + f"| {error:.3f} | {stderrs.mean():.3f} "
         + f"| {max(worst_mean(case, fit['draws'], moments) for fit in ours):.2f} |",
         flush=True,
     )
     return times[0] / times[1]
+
+
+def calibrate(name: str, seeds: range) -> None:
+    """Print how `infer` alone fares over many seeds, on a model with a known answer."""
+    case = CASES[name]()
+    if case.moments is None:
+        return
+    fits = [jax.device_get(fit_by_infer(jax.random.key(seed), case)) for seed in seeds]
+    estimates, stderrs = np.array([x["log Z"] for x in fits], float).T
+    errors, worst = (
+        estimates - case.log_evidence,
+        [worst_mean(case, x["draws"], case.moments) for x in fits],
+    )
+    print(
+        f"| {name} | {np.mean(np.abs(errors) < 1.96 * stderrs):.0%} | {errors.mean():+.3f} "
+        f"| {np.sqrt(np.mean(errors**2)):.3f} | {max(worst):.2f} "
+        f"| {max(x['evaluations'] for x in fits):,.0f} |",
+        flush=True,
+    )
 
 
 def main() -> None:
@@ -102,6 +124,7 @@ def main() -> None:
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--side", choices=("infer", "nuts"), help="fit one model in this process")
     parser.add_argument("--output", type=Path, help="where that fit goes")
+    parser.add_argument("--calibrate", action="store_true", help="run infer alone, in this process")
     options = parser.parse_args()
     if options.side:
         fit = fit_by_infer if options.side == "infer" else fit_by_nuts
@@ -109,12 +132,17 @@ def main() -> None:
         options.output.write_bytes(pickle.dumps(jax.device_get(answer)))
         return
 
+    seeds = range(options.first_seed, options.first_seed + options.seeds)
+    if options.calibrate:
+        print("| Model | Coverage | Bias | Real error | Worst mean, sd | Most evaluations |")
+        for name in filter(re.compile(options.pattern).search, posteriordb.CASES):
+            calibrate(name, seeds)
+        return
     print(
         "| Model | `infer`, s | NUTS, s | Ratio | Evaluations | NUTS's, after warm-up "
         "| Effective draws | NUTS's | Error of log Z | Error bar | Worst mean, sd |\n"
         "|---|" + "--:|" * 10
     )
-    seeds = range(options.first_seed, options.first_seed + options.seeds)
     for label, group in GROUPS.items():
         try:
             if ratios := [race(x, seeds) for x in group if re.search(options.pattern, x)]:
