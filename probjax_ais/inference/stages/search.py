@@ -4,9 +4,11 @@ from functools import partial
 
 import jax
 
+from probjax_ais._jax import control
 from probjax_ais._jax.arrays import as_float, xp
 from probjax_ais.core.status import Status
 from probjax_ais.inference.paths import Origin
+from probjax_ais.inference.penalty import above
 from probjax_ais.inference.policy import Goal, Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.state import Estimation, Search
@@ -43,9 +45,16 @@ def look_for_modes(key: jax.Array, problem: Problem, goal: Goal, state: Estimati
     assert source.fitted is not None
 
     def compare(columns: jax.Array) -> tuple[Pool, jax.Array]:
-        columns = path.onto_turn(columns)
-        values, gradients = path.evaluate(problem.columns(columns, with_gradients=True))
-        return Pool.of(columns, values[0] + values[1], gradients), values[1]
+        """Not by the path's own terms, whose sum cancels where the source is all but zero."""
+        batch = problem.columns(path.onto_turn(columns), with_gradients=True)
+        (logpriors, terms), gradients = problem.model.evaluate(batch, problem.anchor, True)
+        loglikelihoods = above(problem.floor, terms)
+        points = Pool.of(batch.matrix, logpriors + loglikelihoods, gradients)
+        return points, control.cond(
+            source.origin == Origin.PRIOR,
+            lambda: loglikelihoods,
+            lambda: points.logdensities - path.evaluate_source(batch).values[0],
+        )
 
     def draw(key: jax.Array, count: int) -> jax.Array:
         return layout.to_columns(problem.prior.unconstrain(problem.sample_prior(key, count)))
