@@ -161,6 +161,8 @@ def decide(
     # The ends of annealed runs show what the route reaches even when their weights do not.
     has_gap = (is_sound | ~is_plain) & last.has_uncovered
     has_outliers = ~is_plain & ~weights.is_trusted & (variance > _POOR_VARIANCE)
+    # Outliers after a sound trial show a gap in an ascent's reference, which steps do not mend.
+    is_doubted |= has_outliers & (stage == Stage.FINAL) & last.lacks_pilot & ~gives_up
     # One draw that outweighs all the rest, after a sound trial, has met an unknown mode.
     has_find = is_plain & (stage == Stage.FINAL) & (variance > weights.num_runs / 4)
     needs_repair = ((has_gap | has_outliers) & (not last.lacks_pilot)) | has_find

@@ -31,12 +31,11 @@ def next_round(stage, origin, spread, num_steps=0, tolerance=0.05, budget=1e8, p
     flags = dict.fromkeys(
         ["has_failed", "is_doubted", "may_repair", "has_uncovered", "lacks_modes"], np.False_
     )
-    known = numbers | flags | {"verdict": np.int32(Status.OK)} | facts
+    known = numbers | flags | {"verdict": np.int32(Status.OK), "lacks_pilot": False} | facts
     last = Outcome(
         order,
         weights(spread),
         has_nan=False,
-        lacks_pilot=False,
         has_likelihood=True,
         num_coordinates=2,
         has_own_reference=False,
@@ -104,3 +103,10 @@ def test_a_mode_that_the_search_has_found_leads_to_a_reference():
     news = {"lacks_modes": np.True_, "verdict": np.int32(Status.UNEXPLORED)}
     assert next_round(Stage.FINAL, Origin.PRIOR, 0.1, **news).stage == Stage.EXPLORE
     assert next_round(Stage.FINAL, Origin.FITTED, 0.1, **news).stage == Stage.TRIAL
+
+
+def test_outliers_in_the_final_annealing_from_an_ascent_send_it_back_to_the_prior():
+    arguments, verdict = (Stage.FINAL, Origin.FITTED, 8.0, 400), np.int32(Status.HEAVY_TAILS)
+    order = next_round(*arguments, verdict=verdict, lacks_pilot=True)
+    assert order[:2] == (Stage.PROBE, Origin.PRIOR)
+    assert next_round(*arguments, verdict=verdict).origin == Origin.FITTED
