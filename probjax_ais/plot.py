@@ -36,13 +36,9 @@ def corner(
 
     data = result if hasattr(result, "posterior") else to_arviz(result, model)
     shown = data.posterior.to_dataset().sel(options.get("coords") or {})
-    names = (
-        list(shown)
-        if var_names is None
-        else [var_names]
-        if isinstance(var_names, str)
-        else var_names
-    )
+    names = list(shown) if var_names is None else var_names
+    if isinstance(names, str):
+        names = [names]
     size = sum(shown[name][0, 0].size for name in names)
     if not 2 <= size <= _MAX_CORNER_SIZE:
         raise ValueError(

@@ -103,9 +103,8 @@ def has_stopped(state: Estimation, pauses: ArrayLike) -> jax.Array:
 
 def _run_pilot(key: jax.Array, problem: Problem, goal: Goal, state: Estimation) -> Estimation:
     problem = problem.with_metric_of(state.route.source)
-    if problem.is_light(
-        state.spent * ~state.is_at(Stage.REPAIR), state.route.source
-    ):  # A repair is short.
+    work = state.spent * ~state.is_at(Stage.REPAIR)  # A repair is short.
+    if problem.is_light(work, state.route.source):
         return pilot.run_pilot(key, problem, goal, state)
     return completed(_compiled_pilot(key, problem, goal, pruned(state)))
 

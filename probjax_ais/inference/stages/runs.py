@@ -66,9 +66,8 @@ def send(
 
 def _nan_limit(problem: Problem, state: Estimation) -> jax.Array:
     """Return the share of a batch's fresh draws that may be NaN."""
-    if (
-        problem.tolerates_nan
-    ):  # The answer must then come from a reference, which shows what is near.
+    if problem.tolerates_nan:
+        # The answer must then come from a reference, which shows what is near.
         of_prior = xp.where(state.is_at(Stage.FINAL), 0, _MAX_NAN_SHARE_OF_PRIOR)
     else:
         of_prior = xp.zeros(())
