@@ -114,13 +114,18 @@ def in_new_process(*arguments: str) -> tuple[float, str]:
     return time.perf_counter() - start, output
 
 
-def race(name: str, repeats: int) -> float:
-    """Print one line of the table, and return our time over the peer's."""
+def measure(name: str, repeats: int) -> list[dict[str, float]]:
+    """Return the medians of our `answer` and of the peer's, each in new processes."""
     rows: dict[str, list[dict[str, float]]] = {"ours": [], "peer": []}
     for side in list(rows) * repeats:
         _, output = in_new_process("-m", __spec__.name, "--side", side, name)
         rows[side].append(json.loads(output))
-    ours, peer = ({x: np.median([row[x] for row in r]) for x in r[0]} for r in rows.values())
+    return [{x: np.median([row[x] for row in r]) for x in r[0]} for r in rows.values()]
+
+
+def race(name: str, repeats: int) -> float:
+    """Print one line of the table, and return our time over the peer's."""
+    ours, peer = measure(name, repeats)
     ratio = ours["first"] / peer["first"]
     print(
         f"| {name} | {ours['first']:.2f} | {peer['first']:.2f} | {ratio:.2f} "

@@ -20,7 +20,7 @@ from jax.tree_util import Partial
 from scipy import stats
 
 import probjax_ais as pa
-from benchmarks import suite
+from benchmarks import models, suite
 from benchmarks.devices import normal, shifted
 from benchmarks.timing import seconds
 
@@ -146,21 +146,9 @@ def updates() -> None:
 
 def precision() -> None:
     """A regression whose likelihood is ruined by an accelerator's default matrix products."""
-    rng = np.random.default_rng(0)
-    inputs = rng.normal(size=(10_000, 20)).astype("f4")
-    outputs = (inputs @ rng.normal(size=20) + 0.01 * rng.normal(size=10_000)).astype("f4")
-    x, y = inputs.astype(float), outputs.astype(float)
-    curvature = np.eye(20) + x.T @ x / 1e-4
-    mean = np.linalg.solve(curvature, x.T @ y / 1e-4)
-    exact = (
-        stats.norm.logpdf(y, x @ mean, 0.01).sum()
-        - (mean @ mean + np.linalg.slogdet(curvature)[1]) / 2
-    )
-    likelihood = Partial(lambda x, y, w: norm.logpdf(y, x @ w, 0.01).sum(), inputs, outputs)
-    result = pa.infer(
-        jax.random.key(0), normal, likelihood, partial(jax.random.normal, shape=(20,))
-    )
-    print(f"{result!r} on {jax.default_backend()}; exact {exact:.3f}")
+    model = models.sharp_regression()
+    result = pa.infer(jax.random.key(0), *model[:2], model.sample_one)
+    print(f"{result!r} on {jax.default_backend()}; exact {model.log_evidence:.3f}")
 
 
 def main() -> None:

@@ -11,6 +11,8 @@ import numpy as np
 from jax.scipy.stats import cauchy, norm
 
 DATA = Path(os.environ.get("PROBJAX_AIS_DATA", Path(__file__).parents[2] / "shared" / "data"))
+# By rows and weights, from `reference_values`.
+LOGISTIC_LOG_EVIDENCES = {(768, 9): -351.6348, (2048, 32): -886.6601}
 
 
 class MissingData(FileNotFoundError):
@@ -102,13 +104,32 @@ def logistic_likelihood(inputs: np.ndarray, labels: np.ndarray) -> Callable[[Any
     return lambda x: jax.nn.log_sigmoid(signed @ x).sum()
 
 
-def logistic(num_rows: int = 768, size: int = 9) -> Model:
-    """Logistic regression on simulated data, with a standard normal prior."""
+def logistic_data(num_rows: int, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return simulated inputs, without the intercept, and their labels."""
     rng = np.random.default_rng(0)
     inputs = rng.normal(size=(num_rows, size - 1))
-    labels = inputs @ rng.normal(size=size - 1) / 2 > rng.logistic(size=num_rows)
+    return inputs, inputs @ rng.normal(size=size - 1) / 2 > rng.logistic(size=num_rows)
+
+
+def logistic(num_rows: int = 768, size: int = 9) -> Model:
+    """Logistic regression on simulated data, with a standard normal prior."""
+    likelihood = logistic_likelihood(*logistic_data(num_rows, size))
+    log_evidence = LOGISTIC_LOG_EVIDENCES.get((num_rows, size))
+    return with_normal_prior(np.ones(size), likelihood, 1.4 / num_rows**0.5, log_evidence)
+
+
+def sharp_regression() -> Model:
+    """10,000 rows, 20 inputs and noise of 0.01, which products of 10 bits get wrong by nats."""
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=(10_000, 20)).astype("f4")
+    outputs = (inputs @ rng.normal(size=20) + 0.01 * rng.normal(size=10_000)).astype("f4")
+    x, y = inputs.astype(float), outputs.astype(float)
+    curvature = np.eye(20) + x.T @ x / 1e-4
+    mean = np.linalg.solve(curvature, x.T @ y / 1e-4)
+    misfit = np.sum((y - x @ mean) ** 2) / 1e-4 + len(y) * np.log(2 * np.pi * 1e-4)
+    exact = -(misfit + mean @ mean + np.linalg.slogdet(curvature)[1]) / 2
     return with_normal_prior(
-        np.ones(size), logistic_likelihood(inputs, labels), 1.4 / num_rows**0.5
+        np.ones(20), lambda w: norm.logpdf(outputs, inputs @ w, 0.01).sum(), 5e-5, exact
     )
 
 

@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 from scipy import linalg, special, stats
 
-from benchmarks import suite
+from benchmarks import models, suite
 
 RNG = np.random.default_rng(0)
 
@@ -17,14 +17,13 @@ def summarise(log_weights: np.ndarray) -> str:
     return f"{log_weights.max() + np.log(weights.mean()):.4f} +- {stderr:.4f}"
 
 
-def ionosphere() -> str:
+def logistic(inputs: np.ndarray, labels: np.ndarray) -> str:
     """Importance sampling from a t law, moved from the mode to the weighted moments."""
-    inputs, labels = suite.ionosphere_data()
     signed = np.where(labels, 1, -1)[:, None] * np.column_stack([np.ones(len(inputs)), inputs])
-    mean = np.zeros(35)
+    mean = np.zeros(size := signed.shape[1])
     for _ in range(30):
         misses = special.expit(-signed @ mean)
-        covariance = np.linalg.inv(np.eye(35) + signed.T * (misses * (1 - misses)) @ signed)
+        covariance = np.linalg.inv(np.eye(size) + signed.T * (misses * (1 - misses)) @ signed)
         mean += covariance @ (signed.T @ misses - mean)
 
     def weigh() -> tuple[np.ndarray, np.ndarray]:
@@ -81,5 +80,7 @@ def pines(num_runs: int = 512, num_steps: int = 300, angle: float = 0.8) -> str:
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
-    print("ionosphere", ionosphere(), flush=True)
-    print("pines", pines())
+    print("ionosphere", logistic(*suite.ionosphere_data()), flush=True)
+    print("pines", pines(), flush=True)
+    for shape in models.LOGISTIC_LOG_EVIDENCES:
+        print("logistic", shape, logistic(*models.logistic_data(*shape)), flush=True)

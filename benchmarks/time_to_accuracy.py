@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,28 +39,37 @@ def score(estimators: list[Estimator], model: Model, wanted: float, num_seeds: i
     return list(map(Score, times.mean(0), errors, evaluations.mean(0), charged))
 
 
+def estimate(model: Model, wanted: float, key: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Return the log Z of `infer`, and its number of evaluations."""
+    result = pa.infer(key, *model[:2], model.sample_one, tolerance=wanted)
+    return result.log_evidence, result.num_evaluations
+
+
+def seeded(program: Callable[[jax.Array], Any], first_seed: int = 0) -> Estimator:
+    """Turn a function of a key into one of a round's number."""
+    return lambda seed: program(jax.random.key(first_seed + seed))
+
+
+def screen(
+    program: Callable[[jax.Array], Any], model: Model, wanted: float, num_seeds: int
+) -> float:
+    """Return a peer's charge on seeds of its own, so that its luck there earns nothing."""
+    count = min(_NUM_SCREENING_SEEDS, num_seeds // 2)
+    return score([seeded(program, 1000)], model, wanted, count)[0].charged
+
+
 def race(name: str, model: Model, num_seeds: int) -> tuple[float, float]:
     """Print one line of the table; return our charged seconds and the peer's."""
     wanted = 0.1 if name == "pines" else 0.01
-    functions = model.logprior, model.loglikelihood, model.sample_one
-
-    def estimate(key: jax.Array) -> Any:
-        result = pa.infer(key, *functions, tolerance=wanted)
-        return result.log_evidence, result.num_evaluations
-
-    # The peer's setting is chosen on seeds of its own, so that its luck there earns nothing.
     trials = []
     for setting in tuned_blackjax.grid(name):
         program = tuned_blackjax.program(model, setting)
         compiling, program = seconds(lambda p: p.lower(jax.random.key(0)).compile(), program)
-        screen = [lambda seed, program=program: program(jax.random.key(1000 + seed))]
-        count = min(_NUM_SCREENING_SEEDS, num_seeds // 2)
-        trials.append((score(screen, model, wanted, count)[0].charged, setting, program, compiling))
+        trials.append((screen(program, model, wanted, num_seeds), setting, program, compiling))
     _, setting, program, their_compiling = min(trials, key=lambda trial: trial[0])
 
-    ours, our_compiling, _ = compile_cold(estimate, jax.random.key(0))
-    sides = [lambda seed, side=side: side(jax.random.key(seed)) for side in (ours, program)]
-    us, them = score(sides, model, wanted, num_seeds)
+    ours, our_compiling, _ = compile_cold(partial(estimate, model, wanted), jax.random.key(0))
+    us, them = score([seeded(ours), seeded(program)], model, wanted, num_seeds)
     print(
         f"| {name} | {num_seeds} | {them.charged / us.charged:,.1f} "
         f"| {us.seconds:.3g} | {us.error:.4f} | {us.evaluations:.2g} | {our_compiling:.0f} "

@@ -50,6 +50,12 @@ def grid(name: str) -> list[Setting]:
     ]
 
 
+def wide_grid(sizes: tuple[int, ...]) -> list[Setting]:
+    """Return settings with these populations, since the CPU's leave an accelerator idle."""
+    moves = (2, 1, 0.7, True), (4, 3, 0.5, False), (4, 3, 0.5, True), (0, 1, 0.5, True)
+    return [Setting(size, *move) for size in sizes for move in moves]
+
+
 def program(model: Model, setting: Setting) -> Callable[[jax.Array], tuple[jax.Array, jax.Array]]:
     """Return one compiled loop from a key to log Z and the number of evaluations."""
     size = ravel_pytree(model.sample_prior(jax.random.key(0), 1))[0].size
