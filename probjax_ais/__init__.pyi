@@ -31,6 +31,8 @@ from .gradients.lower_bound import WeightedDraws, annealed_draws, evidence_lower
 from .gradients.tuning import Tuned, tune_annealing
 from .inference.api import infer
 from .inference.comparison import Comparison, compare
+from .inference.errors import LikelihoodError
+from .inference.importance.plan import ImportancePlan
 from .inference.many import map_problems
 from .inference.paths import Origin
 from .inference.plan import Plan
@@ -64,9 +66,11 @@ __all__ = [
     "DiffusionState",
     "DiscreteNoiseSchedule",
     "Guide",
+    "ImportancePlan",
     "Inference",
     "InferenceError",
     "Kernel",
+    "LikelihoodError",
     "MoveParams",
     "NoiseSchedule",
     "OptimizedSchedule",

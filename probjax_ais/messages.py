@@ -115,6 +115,11 @@ MESSAGES = {
         "more. For smc, leave out num_mcmc_steps or raise it, lengthen waste_free, or tune the "
         f"move with kernel.default_adaptation(). Otherwise use more particles. {_RAW_ESTIMATE}"
     ),
+    Status.BEYOND_PRIOR: (
+        "The posterior reaches so far into a tail of the prior that float64 has no quantiles "
+        "there: 8 standard deviations above the middle, for a transform of the unit cube. Widen "
+        "the prior, or give it as SciPy distributions, whose tails reach further."
+    ),
 }
 BLAMES_A_PARTICLE = (
     Status.INVALID_DENSITY,

@@ -16,7 +16,8 @@ TYPES = {
     "inference": (
         "inference.result:Inference",
         "particles loglikelihoods log_evidence log_evidence_stderr unchecked_log_evidence status "
-        "plan num_evaluations num_effective_draws nan_share offender model=traits search_reach?",
+        "plan num_evaluations num_effective_draws nan_share offender model=traits search_reach? "
+        "derived?",
     ),
     "model_summary": (
         "inference.result:Traits",
@@ -68,6 +69,35 @@ TYPES = {
     "sinh_marginals": ("references.marginals:Marginals", "centres widths gaussians"),
     "marginal_gaussians": ("references.marginals:Gaussians", "means scales weights=shares"),
     "pool": ("references.pool:Pool", "points=columns logdensities gradients=scores"),
+    # infer without a gradient
+    "importance_plan": (
+        "inference.importance.plan:ImportancePlan",
+        "proposal num_runs floor bounds",
+    ),
+    "flow_mixture": ("inference.importance.mixture:FlowMixture", "flows weights=shares"),
+    "flow": ("inference.importance.flow:Flow", "layers"),
+    "affine_layer": ("inference.importance.layers:Affine", "mean matrix"),
+    "circular_layer": ("inference.importance.layers:Circles", "indices seams periods"),
+    "cube_layer": ("inference.importance.layers:Cube", "indices"),
+    "monotone_layer": ("inference.importance.layers:Monotone", "indices knots values"),
+    "triangular_layer": (
+        "inference.importance.triangular:Triangular",
+        "means spreads order limits conditionals",
+    ),
+    "triangular_row": (
+        "inference.importance.triangular:Conditional",
+        "slopes terms coefficients rates",
+    ),
+    "importance_state": (
+        "inference.importance.state:State",
+        "num_rounds batches window mixture temperature floor effort num_poor derived "
+        "num_searches has_searched tested",
+    ),
+    "importance_window": ("inference.importance.state:Window", "proposals logdensities=logs"),
+    "importance_batch": (
+        "inference.importance.target:Batch",
+        "points logpriors loglikelihoods logproposals",
+    ),
     "comparison": (
         "inference.comparison:Comparison",
         "log_bayes_factor log_bayes_factor_stderr probability probability_stderr",

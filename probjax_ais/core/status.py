@@ -51,6 +51,7 @@ class Status(enum.IntEnum):
     OTHER_PRIOR = 22
     WEIGHTS_COLLAPSED = 23
     POOR_MIXING = 24
+    BEYOND_PRIOR = 25
 
     @property
     def message(self) -> str:

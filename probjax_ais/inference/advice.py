@@ -1,9 +1,11 @@
 """What a model from another library knows beyond its three functions."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, Protocol
 
 import jax
+import numpy as np
 
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.moves.ensemble import Move
@@ -22,6 +24,22 @@ class Collapsed(NamedTuple):
     complete: Callable[[jax.Array, PyTree, jax.Array], tuple[PyTree, jax.Array, jax.Array]]
 
 
+class External(Protocol):
+    """A model whose likelihood is outside JAX; see `interop.NumpyModel`."""
+
+    @property
+    def target(self) -> Any: ...
+
+    @property
+    def num_calls(self) -> int: ...
+
+    def constrain(self, particles: Any) -> Any: ...
+
+    def is_unresolved(self, points: np.ndarray) -> np.ndarray: ...
+
+    def working(self) -> AbstractContextManager[None]: ...
+
+
 class Advice(NamedTuple):
     """Defaults for `infer`. Without a move from the user, it tries `collapse`, and then `move`.
 
@@ -33,6 +51,7 @@ class Advice(NamedTuple):
     is_normalised: bool = False
     collapse: Callable[[], Collapsed | None] = lambda: None
     move: Move | None = None
+    external: External | None = None
 
 
 def advice_for(logprior: Any, loglikelihood: Any, sample_prior: Any) -> Advice:

@@ -5,7 +5,7 @@ import os
 import warnings
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import jax
 import numpy as np
@@ -30,9 +30,13 @@ from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.status import has_failed
 from probjax_ais.densities.density import LogDensity
 from probjax_ais.densities.unconstrained import Reference
-from probjax_ais.inference import driver, widening
+from probjax_ais.inference import driver, gradient_free, widening
 from probjax_ais.inference.advice import advice_for
 from probjax_ais.inference.completing import completed_result
+from probjax_ais.inference.folder import Folder
+from probjax_ais.inference.importance.plan import ImportancePlan
+from probjax_ais.inference.importance.rounds import Goal
+from probjax_ais.inference.importance.sampler import Job
 from probjax_ais.inference.mistakes import with_usage
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.request import Request, examine
@@ -60,7 +64,7 @@ def infer(
     support: PyTree = None,
     move: Move | None = None,
     reference: Reference | None = None,
-    plan: Plan | None = None,
+    plan: Plan | ImportancePlan | None = None,
     num_particles: int = 512,
     batch_size: int | None = None,
     on_nan: Literal["raise", "reject"] = "raise",
@@ -92,6 +96,7 @@ def infer(
             bounds are found without them. A `prior` of NumPyro distributions brings its own.
             A move of yours or of BlackJAX sees your own coordinates, and ignores these.
         move: Any move, in place of the default: HMC, or `pcn` if there is no usable gradient.
+            If JAX has none at all, importance sampling without any move comes first.
             The discrete sites of a NumPyro model are summed out, or else get moves of their own.
             With one of your own, the runs start from the prior unless it has `any_path=True`.
         reference: A density of your own to anneal from. A fitted one replaces it only if it
@@ -142,56 +147,84 @@ def infer(
         reject_nan=np.bool_(rejects_nan(on_nan)),
     )
     limits = _as_float(tolerance), _as_float(max_evaluations)
-    wishes = driver.Wishes(*limits, plan, Static(check_count("num_draws", num_draws)))
-    place, style, folder = placement.choose(mesh, size), None, None
+    annealing_plan = plan if isinstance(plan, Plan) else None
+    wishes = driver.Wishes(*limits, annealing_plan, Static(check_count("num_draws", num_draws)))
+    place, style = placement.choose(mesh, size), None
     if progress or (progress is None and is_watched() and not is_tracing()):
         style = Style("evaluations", None, 0.0 if progress else _SECONDS_BEFORE_BAR)
-    if checkpoint is not None:
-        own = None if reference is None else Reference(reference.logdensity, reference.sample)
-        arguments: dict[str, Any] = {"key": key, "logprior": logprior, "support": support}
-        arguments |= {"loglikelihood": loglikelihood, "sample_prior": sample_prior, "plan": plan}
-        arguments |= {"tolerance": limits[0], "num_draws": num_draws, "num_particles": size}
-        arguments |= {"on_nan": on_nan, "move": move, "reference": own}
-        folder = _Folder(checkpoint, checkpoint_seconds, arguments)
+    own = None if reference is None else Reference(reference.logdensity, reference.sample)
+    arguments: dict[str, Any] = {"key": key, "logprior": logprior, "support": support}
+    arguments |= {"loglikelihood": loglikelihood, "sample_prior": sample_prior, "plan": plan}
+    arguments |= {"tolerance": limits[0], "num_draws": num_draws, "num_particles": size}
+    arguments |= {"on_nan": on_nan, "move": move, "reference": own}
+    folder = Folder(checkpoint, checkpoint_seconds, arguments)
     words = placement.spread(place, words_of(key))
 
-    def solve(request: Request, wishes: driver.Wishes, folder: _Folder | None) -> Inference:
-        result = _solve(words, place, style, request, wishes, folder)
+    job = None
+    if move is None and reference is None and not (place or is_tracing() or isinstance(plan, Plan)):
+        goal = Goal(limits[0], driver.min_effective(np, num_draws, limits[0]), size)
+        options = num_draws, bool(request.reject_nan), plan, style
+        job = Job(np.asarray(words), goal, limits[1], *options, folder)
+    elif isinstance(plan, ImportancePlan):
+        raise ValueError(
+            "This plan is of importance sampling, which only a plain call without move, reference "
+            "or mesh can replay. For a plan that replays anywhere, pass move=pcn() to both calls."
+        )
+
+    def solve(request: Request, budget: float, folder: Folder) -> Inference:
+        own = None if job is None or advice.external else job._replace(budget=budget, folder=folder)
+        given = wishes._replace(max_evaluations=budget)
+        result = _solve(words, place, style, request, given, folder, own)
         if collapsed is None:
             return result
         return completed_result(words, pack(collapsed.complete), support, result)
 
     def solve_wide(budget: float) -> Inference:
         sample = pack(Partial(widening.draw_wide, request.sample_prior))
-        own = folder and folder._replace(path=widening.wide_folder(folder.path))
-        wide = dataclasses.replace(request, sample_prior=sample)
-        return solve(wide, wishes._replace(max_evaluations=budget), own)
+        own = folder._replace(path=widening.wide_folder(folder.path))
+        return solve(dataclasses.replace(request, sample_prior=sample), budget, own)
 
-    try:
-        if can_widen() and is_wide(plan):
-            raise NeedsFloat64
-        result = solve(request, wishes, folder)
-    except NeedsFloat64:
-        if not can_widen():
-            raise
-        result = widening.widened(partial(solve_wide, limits[1]))
+    if advice.external and not is_tracing():
+        if support is not None:
+            raise ValueError("from_numpy knows the prior's support. Pass it periodic= for circles.")
+        result = gradient_free.solve_external(
+            advice.external,
+            job,
+            limits[1],
+            num_draws,
+            lambda x: widening.widened(partial(solve_wide, x)),
+        )
     else:
-        if is_tracing():
-            return result
-        if (left := limits[1] - float(result.num_evaluations)) >= 2 * size:
-            result = widening.retried(result, partial(solve_wide, left))
+        result = _in_enough_precision(
+            partial(solve, request, folder=folder), solve_wide, wishes, size
+        )
+    if is_tracing():
+        return result
     if throw:
-        raise_failure(result)
+        raise_failure(result, *[advice.external.constrain] if advice.external else [])
     _warn(result, np.inf if plan else tolerance)
     return result
 
 
-class _Folder(NamedTuple):
-    """Where and how often to save a call, and the arguments by which it is known."""
-
-    path: str | os.PathLike[str]
-    seconds: float
-    arguments: dict[str, Any]
+def _in_enough_precision(
+    solve: Callable[[Any], Inference],
+    solve_wide: Callable[[Any], Inference],
+    wishes: driver.Wishes,
+    size: int,
+) -> Inference:
+    """Solve within the budget, and again in float64 if float32 proves too coarse."""
+    budget: Any = wishes.max_evaluations
+    try:
+        if can_widen() and is_wide(wishes.plan):
+            raise NeedsFloat64
+        result = solve(budget)
+    except NeedsFloat64:
+        if not can_widen():
+            raise
+        return widening.widened(partial(solve_wide, budget))
+    if is_tracing() or (left := budget - float(result.num_evaluations)) < 2 * size:
+        return result
+    return widening.retried(result, partial(solve_wide, left))
 
 
 def _solve(
@@ -200,17 +233,27 @@ def _solve(
     style: Style | None,
     request: Request,
     wishes: driver.Wishes,
-    folder: _Folder | None,
+    folder: Folder,
+    job: Job | None,
 ) -> Inference:
     """Solve the problem in the precision that JAX is set to."""
     shapes = examine(request)
+    if job is not None and gradient_free.suits(shapes, folder.path):
+
+        def anneal(budget: float) -> Inference:
+            left = wishes._replace(max_evaluations=budget)
+            return _solve(words, place, style, request, left, folder, None)
+
+        return gradient_free.solve_jax(job, request, shapes, wishes, anneal)
+    if job is not None and job.plan is not None:
+        raise ValueError("plan does not fit this call: it is of another model, without a gradient.")
 
     def begin(bounds: jax.Array | None) -> tuple[driver.Config, driver.State]:
         given = wishes._replace(bounds=bounds)
         return driver.execute(place, driver.begin, words, request, Static(shapes), given)
 
     config, state = begin(None)
-    if folder is None or has_failed(config.prior.status):
+    if folder.path is None or has_failed(config.prior.status):
         result, state = driver.finish(config, state, style, None)
     else:
         from probjax_ais.inference.resuming import infer_with_checkpoints
@@ -224,15 +267,16 @@ def _solve(
 
 
 def check_budget(
-    tolerance: float, max_evaluations: float, num_particles: int, plan: Plan | None
+    tolerance: float, max_evaluations: float, num_particles: int, plan: Plan | ImportancePlan | None
 ) -> int:
     """Refuse bad values of these arguments of `infer`, and return the size of a batch."""
     check_values(
         "tolerance", tolerance, lambda v: v.ndim == 0 and 0 < v < np.inf, "one positive number"
     )
-    if plan is not None and not isinstance(plan, Plan):
+    if plan is not None and not isinstance(plan, Plan | ImportancePlan):
         raise TypeError(f"plan must be the plan of an earlier result, but got {plan!r}.")
-    size = plan.num_particles if plan else check_count("num_particles", num_particles, minimum=64)
+    size = check_count("num_particles", num_particles, minimum=64)
+    size = plan.num_particles if isinstance(plan, Plan) else size
     least = 2 * size
     check_values(
         "max_evaluations",
@@ -261,8 +305,7 @@ def pack_reference(reference: Any) -> tuple[Any, Any]:
 
 
 def _warn(result: Inference, tolerance: float) -> None:
-    assert result.plan is not None
-    if result.plan.lacks_gradient:
+    if isinstance(result.plan, Plan) and result.plan.lacks_gradient:
         warnings.warn(
             "The model has no usable gradient (it is NaN, or JAX cannot differentiate it), so "
             "infer moves by pcn, which is slower. Pass move=pcn() to choose that yourself.",

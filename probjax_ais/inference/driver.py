@@ -116,12 +116,13 @@ def execute[T](place: Placement | None, phase: Callable[..., T], *args: Any) -> 
     if place is not None or is_tracing():
         return placement.compile_at(place, phase, *args)
     # BLAS threads spin while they wait, which can make the model's own several times slower.
-    with on_host(), _thread_pools().limit(limits=1, user_api="blas"):
+    with on_host(), thread_pools().limit(limits=1, user_api="blas"):
         return phase(*args)
 
 
 @functools.cache
-def _thread_pools() -> ThreadpoolController:
+def thread_pools() -> ThreadpoolController:
+    """Return the controller of BLAS's threads."""
     return ThreadpoolController()
 
 
@@ -245,15 +246,23 @@ def _first(problem: Problem, prior: Sample, num_draws: Static) -> Estimation:
 _compiled_setup, _compiled_first = compiled(setup.sample_prior), compiled(_first)
 
 
+def min_effective(module: Any, num_draws: int, tolerance: Any) -> Any:
+    """Return how many equal weights the final ones must be worth, in NumPy or JAX."""
+    return num_draws * module.minimum(_TOLERANCE_FOR_ALL_DRAWS / tolerance, 1) ** 2
+
+
 def _goal(wishes: Wishes, problem: Problem) -> Goal:
     tolerance = as_float(wishes.tolerance)
-    min_effective = (
-        wishes.num_draws.value * xp.minimum(_TOLERANCE_FOR_ALL_DRAWS / tolerance, 1) ** 2
-    )
     budget = _NO_LIMIT if wishes.plan else xp.minimum(wishes.max_evaluations, _NO_LIMIT)
     budget -= problem.num_particles  # For the last test of rounding.
     offsets, may_fit = xp.zeros(len(Origin), float), xp.array(problem.allows_references)
-    return Goal(tolerance, min_effective, as_float(budget), offsets, may_fit)
+    return Goal(
+        tolerance,
+        min_effective(xp, wishes.num_draws.value, tolerance),
+        as_float(budget),
+        offsets,
+        may_fit,
+    )
 
 
 def _report(problem: Problem, state: State) -> Report:

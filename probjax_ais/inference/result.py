@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.core.status import InferenceError, Status, blame, has_failed
 from probjax_ais.densities.supports import Support
+from probjax_ais.inference.importance.plan import ImportancePlan
 from probjax_ais.inference.mistakes import flaw_of_draws
 from probjax_ais.inference.paths import Origin
 from probjax_ais.inference.plan import Plan
@@ -61,6 +63,7 @@ class Inference:
         offender: After a failure that one particle caused, that particle.
         search_reach: A mode that outweighs the others on less than this share of the prior may
             have been missed, shape (). It is 1 without a whole search, and None in old files.
+        derived: What else a likelihood of `from_numpy` returned at each draw, or None.
         traits: Internal: what `update` needs to know of the model.
     """
 
@@ -70,19 +73,20 @@ class Inference:
     log_evidence_stderr: jax.Array
     unchecked_log_evidence: jax.Array
     status: jax.Array
-    plan: Plan | None
+    plan: Plan | ImportancePlan | None
     num_evaluations: jax.Array
     num_effective_draws: jax.Array
     nan_share: jax.Array
     offender: PyTree
     traits: Traits
     search_reach: jax.Array | None = None
+    derived: PyTree = None
 
     def summary(self, draws: PyTree = None, *, max_rows: int = 40) -> str:
         """Return the evidence, how it was found, and a table of up to `max_rows` parameters.
 
         `draws`, with leaves of shape (num_draws, ...), are shown in place of the particles. Given
-        a model from `from_numpyro`, it shows that model's sites.
+        a model from `from_numpyro` or `from_numpy`, it shows that model's parameters.
         """
         if np.ndim(self.status):
             raise ValueError(
@@ -101,7 +105,7 @@ class Inference:
             lines.append(_reach(self.search_reach))
         if self.traits.was_widened:
             lines.append("float32 was too coarse for this model, so all of this is in float64")
-        if self.traits.lacks_gradient:
+        if self.traits.lacks_gradient and not isinstance(plan, ImportancePlan):
             lines.append("The model has no usable gradient, so any moves were pcn")
         if self.nan_share:
             lines.append(f"NaN counted as zero likelihood on {self.nan_share:.2%} of the prior")
@@ -125,19 +129,19 @@ class Inference:
         )
 
 
-def raise_failure(result: Inference) -> None:
+def raise_failure(result: Inference, constrain: Callable[[PyTree], PyTree] = lambda x: x) -> None:
     """Raise `InferenceError` if the status is known, and is not OK."""
     if has_failed(result.status):
         flaw = flaw_of_draws("sample_prior(key)", result.traits.prior_draws)
-        raise InferenceError(result, f"{blame(result.status, result.offender)} {flaw}".strip())
+        culprit = blame(result.status, constrain(result.offender))
+        raise InferenceError(result, f"{culprit} {flaw}".strip())
 
 
-def _method(plan: Plan | None) -> str:
+def _method(plan: Plan | ImportancePlan | None) -> str:
     if plan is None:
         return ""
     method = f"AIS in {plan.num_steps} steps" if int(plan.num_steps) else "importance sampling"
-    num_runs = int(plan.posterior.num_batches) * plan.num_particles
-    return f"{num_runs:,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
+    return f"{int(plan.num_runs):,} runs of {method} from {_ORIGINS[Origin(int(plan.origin))]}; "
 
 
 def _reach(share: jax.Array) -> str:

@@ -22,6 +22,7 @@ from probjax_ais.core.status import Status
 from probjax_ais.inference import driver
 from probjax_ais.inference.driver import Config, State, Task
 from probjax_ais.inference.paths import Origin
+from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.policy import Stage
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.result import Inference
@@ -126,7 +127,7 @@ def _read(
 
 def _completed(config: Config, free: Inference) -> Inference:
     """Add to a result from a checkpoint of format 1 what only the model can say."""
-    assert free.plan is not None
+    assert isinstance(free.plan, Plan)
     problem, source = config.problem, config.problem.prior_source()
     draws = problem.sampler(ais, source).refresh(problem.draw(config.key, source))
     lacks_gradient = problem.using_gradient(has_usable_gradient(draws)).lacks_gradient
@@ -137,7 +138,7 @@ def _completed(config: Config, free: Inference) -> Inference:
 
 def _can_improve(config: Config, result: Inference) -> jax.Array:
     """Whether the result fell short, and the budget now pays for a larger round than its last."""
-    assert result.plan is not None
+    assert isinstance(result.plan, Plan)
     last, goal = result.plan.posterior, config.goal
     is_accurate = (result.status == Status.OK) & (result.log_evidence_stderr <= goal.tolerance)
     cost = (last.num_batches + 2) * last.route.cost(config.problem)

@@ -1,4 +1,4 @@
-"""NumPyro models, BlackJAX kernels and ArviZ. Each package is imported only when it is used."""
+"""NumPy and NumPyro models, BlackJAX kernels and ArviZ. Each is imported only when it is used."""
 
 import lazy_loader
 

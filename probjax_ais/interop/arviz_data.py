@@ -11,6 +11,7 @@ from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status
 from probjax_ais.diagnostics.runs import Run, as_runs, pooled_evidence, warn_if_tempered
 from probjax_ais.interop.arviz_labels import Labels
+from probjax_ais.interop.numpy_model import NumpyModel
 from probjax_ais.population.resampling import systematic
 
 
@@ -36,6 +37,7 @@ def to_arviz(
             a batch from `vmap` or a list; each must have as many particles.
         model: What `from_numpyro` returned, to give draws in the model's own names and space,
             with the plates' names for dims, and the groups `observed_data` and `constant_data`.
+            One from `from_numpy` gives its parameters.
         log_likelihood: Whether to add each observation's log-likelihood at each draw, as
             `arviz.loo` needs. This and the next three take a `model`.
         log_prior: Whether to add each latent site's log density at each draw.
@@ -73,8 +75,8 @@ def to_arviz(
     draws = [_equally_weighted(run, seed) for seed, run in enumerate(runs)]
     particles = jax.tree.map(lambda *chains: np.stack(chains), *draws)
     labels = Labels({}, dims or {}, coords or {})
-    if model is None:
-        groups = {"posterior": labels.dataset(particles)}
+    if model is None or isinstance(model, NumpyModel):
+        groups = {"posterior": labels.dataset(model.constrain(particles) if model else particles)}
     else:
         groups = _model_groups(
             jax.random.key(0) if key is None else key, model, particles, labels, wanted
@@ -125,8 +127,10 @@ def _model_groups(
 
 def _check(runs: list[Run], model: Any, wanted: list[str]) -> None:
     if model is not None and not hasattr(model, "constrain"):
-        raise TypeError(f"model must be what from_numpyro returned, but got {model!r}.")
-    if wanted and model is None:
+        raise TypeError(
+            f"model must be what from_numpyro or from_numpy returned, but got {model!r}."
+        )
+    if wanted and (model is None or isinstance(model, NumpyModel)):
         raise ValueError(f"{wanted[0]} needs the model that from_numpyro returned.")
     for index, run in enumerate(runs):
         if run.status != Status.OK:

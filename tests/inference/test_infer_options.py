@@ -76,12 +76,11 @@ def test_likelihood_without_reverse_mode_is_batched_counted_and_kept_inside_the_
         return jax.pure_callback(on_host, x, x, vmap_method="broadcast_all")
 
     model = lambda x: jnp.where(x > 0, -x, -jnp.inf), loglikelihood, jax.random.exponential
-    with pytest.warns(UserWarning, match="no usable gradient"):
-        result = pa.infer(KEY, *model, batch_size=128)
+    result = pa.infer(KEY, *model, batch_size=16)
     assert abs(result.log_evidence + np.log(2001)) < 4 * result.log_evidence_stderr < 0.2
-    assert {batch.size for batch in batches} == {128}
+    assert {batch.size for batch in batches} == {16}
     assert min(batch.min() for batch in batches) > 0
-    assert 128 * len(batches) == result.num_evaluations
+    assert 16 * len(batches) == result.num_evaluations
 
 
 def test_users_move_anneals_from_the_prior_with_discrete_particles():

@@ -18,7 +18,7 @@ from probjax_ais.inference.stages.setup import Sample
 from probjax_ais.inference.state import Estimation
 from probjax_ais.references.search import reach_of
 
-_MAX_PRIOR_DRAWS = 256
+MAX_PRIOR_DRAWS = 256
 
 
 def sum_up(
@@ -73,6 +73,7 @@ def in_users_terms(
 ) -> Inference:
     """Constrain a result's particles, and add what `update` needs to know of the model."""
     assert free.plan is not None
+    lacks_gradient = xp.asarray(free.plan.lacks_gradient)
     law = problem.prior
     offender = law.constrain(free.offender)[0]
     for checked in filter(None, (own, sample)):
@@ -81,14 +82,12 @@ def in_users_terms(
         problem.model.path.logprior.unpack().supports, jax.tree.leaves(problem.anchor), strict=True
     )
     supports = tuple(support for support, leaf in declared if leaf.size)
-    count = min(_MAX_PRIOR_DRAWS, len(free.loglikelihoods))
+    count = min(MAX_PRIOR_DRAWS, len(free.loglikelihoods))
     draws, logdensities = jax.tree.map(lambda x: x[:count], (sample.draws, sample.logdensities))
     draws, log_volumes = law.constrain(draws, count)
     return dataclasses.replace(
         free,
         particles=law.constrain(free.particles, len(free.loglikelihoods))[0],
         offender=offender,
-        traits=Traits(
-            supports, free.plan.lacks_gradient, draws, logdensities - log_volumes, xp.array(False)
-        ),
+        traits=Traits(supports, lacks_gradient, draws, logdensities - log_volumes, xp.array(False)),
     )

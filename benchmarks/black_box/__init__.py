@@ -1,0 +1,1 @@
+"""Likelihoods in NumPy and SciPy, on which the cost is the number of calls."""

@@ -1,0 +1,1 @@
+"""Adaptive importance sampling in NumPy, for likelihoods that are dear and have no gradient."""
