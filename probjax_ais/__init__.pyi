@@ -1,4 +1,4 @@
-from . import interop, neural, plot, resampling, support, testing
+from . import interop, neural, plot, resampling, ssm, support, testing
 from .adaptation.acceptance import acceptance_rate_adaptor
 from .adaptation.compose import compose_adaptors
 from .adaptation.metric import particle_adaptor
@@ -9,6 +9,7 @@ from .core.contract import Adaptor, Kernel
 from .core.result import Result
 from .core.run import run
 from .core.status import InferenceError, Status
+from .densities.noisy import noisy
 from .densities.paths import Target, geometric_path
 from .densities.unconstrained import Reference
 from .diagnostics.expectation import expectation
@@ -118,6 +119,7 @@ __all__ = [
     "mala",
     "map_problems",
     "neural",
+    "noisy",
     "optimize_schedule",
     "particle_adaptor",
     "pcn",
@@ -131,6 +133,7 @@ __all__ = [
     "score_guide",
     "slice_sampler",
     "smc",
+    "ssm",
     "summarize_replicates",
     "support",
     "tail_diagnostics",

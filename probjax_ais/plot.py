@@ -1,6 +1,7 @@
 """Pictures of runs. They need Matplotlib, and return a figure to show, change or save."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -12,10 +13,55 @@ from probjax_ais.diagnostics.runs import Run, as_runs, pooled_evidence
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["corner", "evidence", "reranking", "stages", "weights"]
+__all__ = ["bands", "corner", "evidence", "reranking", "stages", "weights"]
 
 _LABELS = {"ess": "ESS, as a fraction", "acceptance_rate": "acceptance rate"}
 _STDERRS, _LEAST_DECADE, _MAX_ROWS, _MAX_CORNER_SIZE = 1.96, -3, 30, 16
+
+
+def bands(states: Any, observations: Any = None, *, times: Any = None, index: Any = ()) -> "Figure":
+    """Plot one coordinate of a series of states, with central bands of 50% and 95%, and the data.
+
+    Args:
+        states: Paths of shape (num_draws, T, ...), as from `ssm.smooth` or `ssm.forecast`. Or a
+            result of `ssm.filter`, whose bands are those of normal laws with its moments.
+        observations: Shape (T,), in the units of the states. NaN is left out.
+        times: Shape (T,). By default, the rows are counted from 0.
+        index: Picks the coordinate: a key of a dict, indices of an array, or a tuple of these.
+    """
+
+    def pick(tree: Any, num_leading: int) -> np.ndarray:
+        for part in index if isinstance(index, tuple) else (index,):
+            tree = tree[part] if isinstance(tree, Mapping) else np.take(tree, part, num_leading)
+        if isinstance(tree, Mapping) or np.ndim(tree) != num_leading:
+            shapes = jax.tree.map(np.shape, tree)
+            raise ValueError(f"index must pick one coordinate of some states, but leaves {shapes}.")
+        return np.asarray(tree, float)
+
+    levels = [0.025, 0.25, 0.5, 0.75, 0.975]
+    if hasattr(states, "variances"):
+        scores = np.array([NormalDist().inv_cdf(level) for level in levels])[:, None]
+        curves = pick(states.means, 1) + scores * np.sqrt(pick(states.variances, 1))
+    else:
+        curves = np.quantile(pick(states, 2), levels, axis=0)
+    times = np.arange(curves.shape[1]) if times is None else times
+    figure, (axes,) = _figure(1, 1, height=3)
+    for rank, label in enumerate(("95%", "50%")):
+        axes.fill_between(
+            times,
+            curves[rank],
+            curves[-1 - rank],
+            color="C0",
+            alpha=0.2 + 0.2 * rank,
+            lw=0,
+            label=label,
+        )
+    axes.plot(times, curves[2], color="C0", label="median")
+    if observations is not None:
+        axes.plot(times, observations, ".", color="black", markersize=3, label="data")
+    axes.set_xlabel("time")
+    figure.legend(loc="outside upper center", ncols=4, frameon=False)
+    return figure
 
 
 def corner(

@@ -110,6 +110,32 @@ TYPES = {
     ),
     "run_carry": ("core.loop:Carry", "step progress trace=rows"),
     "run_progress": ("core.loop:_Progress", "state params adaptor_state num_steps_taken"),
+    # State-space models
+    "filter_state": (
+        "ssm.state:FilterState",
+        "particles log_weights time log_evidence status nan_share bookkeeping",
+    ),
+    "filter_bookkeeping": (
+        "ssm.state:Bookkeeping",
+        "theta ess evidence_remainder offender sound_until genealogy",
+    ),
+    "filter_info": ("ssm.state:FilterInfo", "ess resampled ancestors"),
+    "filtering": (
+        "ssm.filtering:Filtering",
+        "log_likelihood log_likelihood_stderr status failed_at means variances state is_twisted",
+    ),
+    "twist": ("ssm.twist:Twist", "centre slope precision"),
+    "forecast": ("ssm.forecasting:Forecast", "states observations"),
+    "series": ("ssm.series:Series", "observations inputs observed"),
+    "path_state": ("ssm.chains:PathState", "position path chain"),
+    "smc2_state": (
+        "ssm.sequential:Smc2State",
+        "particles log_weights time log_evidence status nan_share bookkeeping",
+    ),
+    "smc2_bookkeeping": (
+        "ssm.sequential:Bookkeeping",
+        "filters level series evidence_remainder offender genealogy",
+    ),
     # Samplers
     "sampler_state": (
         "tempering.state:SamplerState",
@@ -210,6 +236,8 @@ DESCRIBED = {
     ),
     "posterior_path": ("densities.posterior:PosteriorPath", "logprior loglikelihood"),
     "geometric_path": ("densities.paths:GeometricPath", "logbase logtarget"),
+    "particle_filter": ("ssm.kernel:ParticleFilter", f"model proposal lookahead {_RESAMPLING}"),
+    "smc2": ("ssm.sequential:Smc2", "model logprior num_mcmc_steps"),
     "chain": ("moves.chain:Chain", "move target"),
     "custom_chain": ("moves.custom:CustomChain", "move target"),
     "custom_move": ("moves.custom:CustomMove", "fn params adaptor any_path"),

@@ -18,3 +18,4 @@ if __name__ == "__main__":
     with contextlib.chdir(docs):
         run_examples(docs / "tutorial.md")
         run_examples(docs / "nile.md")
+        run_examples(docs / "nile-level.md")

@@ -174,6 +174,8 @@ def probe(loop: Loop, carry: Carry) -> jax.Array:
         row = trace.observe(functions, last.state, last.params, loop._no_info(last))
         seen = [jnp.sum(jnp.abs(x), dtype=float) for x in jax.tree.leaves(row) if not is_key(x)]
         own = kernel.probe(last.state, last.params) if hasattr(kernel, "probe") else ()
+        if hasattr(kernel, "probe_row"):  # For a model that is evaluated on a step's arguments.
+            own = kernel.probe_row(last.state, last.params, *_row(loop.args, jnp.int32(0)))
         return jnp.append(jnp.ravel(jnp.asarray(own, float)), jnp.asarray(seen, float))
 
     return placement.call_at(placement.find(carry), evaluate, loop, carry.progress)

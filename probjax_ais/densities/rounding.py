@@ -18,7 +18,8 @@ from probjax_ais._jax.arrays import xp
 from probjax_ais._jax.rewriting import calling, rewrite, rewrite_inside
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure
-from probjax_ais.population.particles import count, map_particles, take, where
+from probjax_ais.densities.noisy import is_noisy
+from probjax_ais.population.particles import count, lower, map_particles, take, where
 
 # In nats. With more, the density is not the user's, whatever the accuracy that was asked for.
 MAX_ROUNDING = 0.1
@@ -32,12 +33,17 @@ _AMPLIFIERS = "add", "sub", "rem", "sin", "cos", "tan", "log", "log1p"
 
 def evaluate_perturbed(
     logdensity: Callable[[PyTree], jax.Array], particles: PyTree, batch_size: int | None
-) -> jax.Array:
-    """Return the log density at n particles under other rounding errors, shape (n,)."""
+) -> jax.Array | None:
+    """Return the log density at n particles under other rounding errors, shape (n,).
+
+    A noisy one gives None: its last bits choose its noise, which the weights show anyway.
+    """
+    program = jax.make_jaxpr(logdensity)(lower(particles))
+    if is_noisy(program.jaxpr):
+        return None
+    program = rewrite(program, partial(_perturb_if_telling, set(program.jaxpr.invars)))
 
     def perturbed(position: PyTree) -> jax.Array:
-        program = jax.make_jaxpr(logdensity)(position)
-        program = rewrite(program, partial(_perturb_if_telling, set(program.jaxpr.invars)))
         return jaxpr_as_fun(program)(*jax.tree.leaves(position))[0]
 
     def neighbours(direction: float) -> PyTree:
@@ -49,8 +55,9 @@ def evaluate_perturbed(
     return map_particles(perturbed, where(is_even, neighbours(0), neighbours(2)), batch_size)
 
 
-def rounding_error(values: jax.Array, perturbed: jax.Array) -> jax.Array:
+def rounding_error(values: jax.Array, perturbed: jax.Array | None) -> jax.Array:
     """Return the typical error of a log density, from both evaluations at its own draws."""
+    perturbed = values if perturbed is None else perturbed
     # Two flips may cancel, but no value is finer than its own last bit.
     errors = xp.maximum(xp.abs(perturbed - values), xp.finfo(values.dtype).eps * xp.abs(values))
     errors = xp.where(xp.isfinite(values), xp.fmin(errors, 1), 0)

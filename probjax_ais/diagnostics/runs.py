@@ -27,6 +27,7 @@ class Run(NamedTuple):
         log_evidence_stderr: Likewise.
         status: How it ended.
         stages: Those of `READINGS` that were collected, for the steps that were taken.
+        derived: What `infer` gives with each particle, or None.
     """
 
     particles: PyTree
@@ -35,6 +36,7 @@ class Run(NamedTuple):
     log_evidence_stderr: float
     status: Status
     stages: dict[str, np.ndarray]
+    derived: PyTree
 
     @property
     def ess(self) -> float:
@@ -89,6 +91,7 @@ def as_runs(results: Any, name: str = "result") -> list[Run]:
             (results.log_evidence, np.nan * results.status if stderr is None else stderr),
             (results.status, getattr(results, "num_steps_taken", None)),
             {field: trace[field] for field in READINGS if field in trace},
+            getattr(results, "derived", None),
         )
     )
     return [
@@ -97,7 +100,9 @@ def as_runs(results: Any, name: str = "result") -> list[Run]:
     ]
 
 
-def _run(particles: PyTree, log_weights: Any, evidence: Any, ending: Any, trace: Any) -> Run:
+def _run(
+    particles: PyTree, log_weights: Any, evidence: Any, ending: Any, trace: Any, derived: PyTree
+) -> Run:
     # In the rows after a run has stopped the info is NaN, which tells even if it was thinned.
     infos = [trace[field] for field in ("ess", "acceptance_rate") if field in trace]
     count = np.sum(~np.isnan(infos[0])) if infos else ending[1]
@@ -107,4 +112,6 @@ def _run(particles: PyTree, log_weights: Any, evidence: Any, ending: Any, trace:
         if field in trace
     }
     log_evidence, stderr = map(float, evidence)
-    return Run(particles, log_weights, log_evidence, stderr, Status(int(ending[0])), stages)
+    return Run(
+        particles, log_weights, log_evidence, stderr, Status(int(ending[0])), stages, derived
+    )

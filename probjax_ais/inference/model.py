@@ -205,7 +205,7 @@ def _with_columns(places: np.ndarray, array: jax.Array, columns: jax.Array) -> j
     return set_at(array, (..., places), columns)
 
 
-def _perturbed(model: Model, draws: PyTree) -> tuple[jax.Array, jax.Array]:
+def _perturbed(model: Model, draws: PyTree) -> tuple[jax.Array, jax.Array | None]:
     """Return the log prior, and the log posterior under other rounding errors."""
     target, batch_size = model.path.at(jnp.ones(()), None), model.profile.batch_size
     logpriors = map_particles(target.terms[0], draws, batch_size)

@@ -48,7 +48,7 @@ def to_arviz(
         key: For the draws of `prior` and `posterior_predictive`; a fixed one by default.
 
     Returns:
-        The groups `posterior`, with leaves of shape (chain, draw, ...) and the attributes
+        The groups `posterior`, with any `derived` too, shape (chain, draw, ...), and the attributes
         `log_evidence` and `log_evidence_stderr` of all runs together; `evidence`, with each run's
         and the `ess` of its weights; and `stages`, with what was collected of `temperature`,
         `time`, `ess` and `acceptance_rate`, shape (chain, stage) and NaN after a run's end.
@@ -73,7 +73,7 @@ def to_arviz(
     for part in result if type(result) in (list, tuple) else [result]:
         warn_if_tempered("A run", part, stacklevel=2)
     draws = [_equally_weighted(run, seed) for seed, run in enumerate(runs)]
-    particles = jax.tree.map(lambda *chains: np.stack(chains), *draws)
+    particles, derived = jax.tree.map(lambda *chains: np.stack(chains), *draws)
     labels = Labels({}, dims or {}, coords or {})
     if model is None or isinstance(model, NumpyModel):
         groups = {"posterior": labels.dataset(model.constrain(particles) if model else particles)}
@@ -81,6 +81,10 @@ def to_arviz(
         groups = _model_groups(
             jax.random.key(0) if key is None else key, model, particles, labels, wanted
         )
+    if derived is not None:
+        extras = labels.dataset(derived if isinstance(derived, Mapping) else {"derived": derived})
+        clashes = {name: f"derived_{name}" for name in extras if name in groups["posterior"]}
+        groups["posterior"] = groups["posterior"].assign(extras.rename(clashes))
     labels.check_all_are_used(groups)
     log_evidence, stderr = pooled_evidence(runs)
     groups["posterior"].attrs = {
@@ -144,17 +148,17 @@ def _check(runs: list[Run], model: Any, wanted: list[str]) -> None:
             )
 
 
-def _equally_weighted(run: Run, seed: int) -> PyTree:
+def _equally_weighted(run: Run, seed: int) -> tuple[PyTree, PyTree]:
     if run.log_weights is None:
         leaves = jax.tree.leaves(run.particles)
         if not any(leaf.dtype.kind == "f" for leaf in leaves):  # Equal draws need not be copies.
-            return run.particles
+            return run.particles, run.derived
         rows = np.column_stack([leaf.reshape(len(leaf), -1) for leaf in leaves])
         _, firsts, kinds = np.unique(rows, return_index=True, return_inverse=True, axis=0)
         order = np.argsort(firsts[kinds.ravel()], kind="stable")
     else:  # This keeps the order of the particles, in which relatives are neighbours.
         order = np.asarray(systematic(jax.random.key(seed), run.log_weights, len(run.log_weights)))
-    return jax.tree.map(lambda leaf: leaf[order], run.particles)
+    return jax.tree.map(lambda leaf: leaf[order], (run.particles, run.derived))
 
 
 def _stages(run: Run) -> dict[str, xarray.DataArray]:

@@ -83,8 +83,11 @@ def resample_and_move(
 def _with_genealogy(state: Any, selected: Selected, chain_length: int) -> Any:
     if (old := state.bookkeeping.genealogy) is None:
         return state
-    new = old.resampled(state.log_weights, selected.parents, chain_length)
-    genealogy = control.select(selected.resampled, new, old)
+    genealogy = control.when(
+        selected.resampled,
+        lambda x: x.resampled(state.log_weights, selected.parents, chain_length),
+        old,
+    )
     return state._replace(bookkeeping=state.bookkeeping._replace(genealogy=genealogy))
 
 

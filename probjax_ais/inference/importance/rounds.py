@@ -23,9 +23,9 @@ _MAX_SEARCHES, _NEW_SHARE = 12, 0.4
 _MAX_PRIOR_DRAWS, _MAX_FLAT_DRAWS = 2**16, 2**13
 # A batch's share of effective draws: below the first the effort grows, above the second it falls.
 _POOR, _GOOD = 0.13, 0.5
-_GROWTH, _DECAY, _HIGH_EFFORT, _MAX_EFFORT = 1.4, 0.87, 20, 80
+_GROWTH, _DECAY, _HIGH_EFFORT, _MAX_EFFORT = 1.4, 0.8, 20, 80
 # Each poor batch above this temperature asks for one more final batch, up to so many.
-_LATE, _MAX_PATIENCE = 0.1, 4
+_LATE, _MAX_PATIENCE = 0.5, 4
 _BATCH_PER_FITTED, _MAX_BATCH = 1.5, 2**18
 _SCOUT_SHARE, _TILT = 0.2, 0.5
 
@@ -97,7 +97,7 @@ def _adapt(rng: np.random.Generator, calls: Calls, goal: Goal, state: State) -> 
     weights = relative(state.batches[-1].log_weights(state.temperature, state.floor))
     efficiency, least = num_effective(weights) / len(weights), goal.num_fitted(calls.target.size)
     effort, is_poor = _next_effort(state, efficiency)
-    count = least * effort**0.7
+    count = least * effort**0.4
     # A good fit can leap further, since the surrogate needs no even weights.
     temperature = _next_temperature(state, count / 2 if efficiency > _GOOD else count)
     sample = state._replace(temperature=temperature).sample()
@@ -122,7 +122,7 @@ def _next_effort(state: State, efficiency: float) -> tuple[float, bool]:
     """Return the effort after a batch with this share of effective draws, and if that is poor."""
     if efficiency < (_POOR if state.effort < _HIGH_EFFORT else _POOR / 3):
         return state.effort * _GROWTH, True
-    is_easy = efficiency > (_GOOD if state.temperature > _LATE else 2 * _POOR)
+    is_easy = efficiency > (_GOOD if state.temperature > _LATE else 1.3 * _POOR)
     return max(state.effort * _DECAY, 1) if is_easy else state.effort, False
 
 

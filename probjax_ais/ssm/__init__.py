@@ -1,0 +1,5 @@
+"""State-space models: filtering, smoothing, forecasting and inference of their parameters."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
