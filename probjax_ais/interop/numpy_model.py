@@ -96,6 +96,7 @@ class NumpyModel:
 
     def loglikelihood(self, particle: jax.Array) -> jax.Array:
         """Return the log-likelihood of one particle. Under `vmap` the workers share the batch."""
+        self._workers.is_stale = True  # Each new call of a sampler traces this, and sees new data.
         # As words, since JAX would narrow float64 in the thread that calls back.
         words = jax.lax.bitcast_convert_type(particle[:, None], jnp.uint16).reshape(-1)
         shape = jax.ShapeDtypeStruct((particle.dtype.itemsize // 2,), jnp.uint16)

@@ -16,23 +16,29 @@ _THREAD_VARIABLES = "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"
 
 
 class Workers:
-    """A likelihood and its `pool`: None, a number of processes, or anything with a `map`."""
+    """A likelihood and its `pool`: None, a number of processes, or anything with a `map`.
+
+    Attributes:
+        is_stale: Whether the next batch must send the likelihood afresh.
+    """
 
     def __init__(self, likelihood: task.Likelihood, pool: Any) -> None:
         self._likelihood, self._pool = likelihood, pool
         self._seconds_each = float("inf")
         self._executor: Any = None
         self._pickled = task.Pickled(likelihood)
-        self.num_calls = 0
+        self.num_calls, self.is_stale = 0, False
 
     def close(self) -> None:
         """Stop our own processes. The next batch sends the likelihood afresh."""
         if self._executor is not None:
             self._executor.shutdown(kill_workers=True)
-        self._executor, self._pickled = None, task.Pickled(self._likelihood)
+        self._executor, self._pickled, self.is_stale = None, task.Pickled(self._likelihood), False
 
     def evaluate(self, parameters: Any) -> Iterator[Answer]:
         """Yield the answers for rows of parameters. A failure comes after all that are finished."""
+        if self.is_stale:
+            self.close()
         count = count_of(parameters)
         size = self._chunk_size(count)
         starts = range(0, count, size)

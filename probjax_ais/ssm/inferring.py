@@ -29,7 +29,7 @@ from probjax_ais.ssm.smoothing import draw_paths
 _FIRST_PARTICLES, _MAX_PARTICLES = 32, 2**14
 _WIDTH, _NUM_TUNING_BATCHES = 32, 4
 # Of the log-likelihood. With more, extra particles cost less than the extra draws would.
-_MAX_VARIANCE = 1.0
+_MAX_VARIANCE = 0.4
 
 
 def infer(
@@ -58,7 +58,7 @@ def infer(
         observations: As for `filter`.
         inputs: Likewise.
         observed: Likewise.
-        num_state_particles: Of each filter. By default, enough for an error of about 1 or less.
+        num_state_particles: Of each filter. By default, enough for an error of about 0.6 or less.
         horizon: How many later times to forecast.
         horizon_inputs: Their inputs, with leaves of shape (horizon, ...).
         **options: Others of `probjax_ais.infer`, such as `tolerance` or `checkpoint`.
@@ -101,7 +101,7 @@ def _enough_particles(key: jax.Array, model: Model, series: Series, sample_prior
         logs = np.asarray(_estimates(fork(key, size), Pass(model, series, size), copies))
         with np.errstate(invalid="ignore"):
             variances = np.nan_to_num(logs.reshape(len(best), -1).var(axis=1, ddof=1), nan=np.inf)
-        if (variance := np.sort(variances)[1]) <= _MAX_VARIANCE:
+        if (variance := np.median(variances)) <= _MAX_VARIANCE:
             break
         size = min(
             size * 2 ** int(np.ceil(np.log2(min(variance / _MAX_VARIANCE, 16)))), _MAX_PARTICLES

@@ -51,7 +51,9 @@ def best_estimate(state: State) -> Estimate | None:
         )
         log_mean = np.logaddexp.reduce(logs) - np.log(len(logs))
         foreseen = np.mean(np.exp(logs + others - 2 * log_mean))
-        if not foreseen < _MAX_EXCESS * np.mean(np.exp(2 * (own - log_mean))):
+        # An outlier that the later proposals met as badly may be a likelihood's noise.
+        seen = max(np.mean(np.exp(2 * (x - log_mean))) for x in (own, logs))
+        if not foreseen < _MAX_EXCESS * seen:
             break
         count += 1
     if count == len(state.window.logs):  # Older ones were vouched for while in the window.

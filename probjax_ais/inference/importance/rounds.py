@@ -24,6 +24,7 @@ _MAX_PRIOR_DRAWS, _MAX_FLAT_DRAWS = 2**16, 2**13
 # A batch's share of effective draws: below the first the effort grows, above the second it falls.
 _POOR, _GOOD = 0.13, 0.5
 _GROWTH, _DECAY, _HIGH_EFFORT, _MAX_EFFORT = 1.4, 0.8, 20, 80
+_POWER = 0.4  # Of the effort, by which the fits get more points.
 # Each poor batch above this temperature asks for one more final batch, up to so many.
 _LATE, _MAX_PATIENCE = 0.5, 4
 _BATCH_PER_FITTED, _MAX_BATCH = 1.5, 2**18
@@ -96,14 +97,14 @@ def _adapt(rng: np.random.Generator, calls: Calls, goal: Goal, state: State) -> 
     assert state.mixture is not None
     weights = relative(state.batches[-1].log_weights(state.temperature, state.floor))
     efficiency, least = num_effective(weights) / len(weights), goal.num_fitted(calls.target.size)
-    effort, is_poor = _next_effort(state, efficiency)
-    count = least * effort**0.4
+    effort = _next_effort(state, efficiency, least)
+    count = least * effort**_POWER
     # A good fit can leap further, since the surrogate needs no even weights.
     temperature = _next_temperature(state, count / 2 if efficiency > _GOOD else count)
     sample = state._replace(temperature=temperature).sample()
     tilted = _tilted(sample, state.mixture) if len(state.batches) > 1 else sample
     mixture = refit(rng, state.mixture, tilted, calls.target.geometry, 0.6 * count)
-    num_poor = state.num_poor + (is_poor and temperature > _LATE)
+    num_poor = state.num_poor + bool(efficiency < _POOR and temperature > _LATE)
     state = state._replace(
         temperature=temperature, effort=effort, num_poor=num_poor, mixture=mixture
     )
@@ -118,12 +119,14 @@ def _adapt(rng: np.random.Generator, calls: Calls, goal: Goal, state: State) -> 
     return state._replace(derived=(*state.derived, derived) if is_final else ())
 
 
-def _next_effort(state: State, efficiency: float) -> tuple[float, bool]:
-    """Return the effort after a batch with this share of effective draws, and if that is poor."""
-    if efficiency < (_POOR if state.effort < _HIGH_EFFORT else _POOR / 3):
-        return state.effort * _GROWTH, True
-    is_easy = efficiency > (_GOOD if state.temperature > _LATE else 1.3 * _POOR)
-    return max(state.effort * _DECAY, 1) if is_easy else state.effort, False
+def _next_effort(state: State, efficiency: float, least: float) -> float:
+    """Return the effort after a batch with this share of effective draws."""
+    is_poor = efficiency < (_POOR if state.effort < _HIGH_EFFORT else _POOR / 3)
+    is_easy = efficiency > _GOOD
+    if state.temperature < 1:  # A poor proposal does no harm while the temperature can rise.
+        worth = num_effective(relative(state.sample().log_weights)) / (least * state.effort**_POWER)
+        is_poor, is_easy = is_poor and worth < 1, worth > 1.5
+    return max(state.effort * (_GROWTH if is_poor else _DECAY if is_easy else 1), 1)
 
 
 def _tilted(sample: Sample, mixture: FlowMixture) -> Sample:
