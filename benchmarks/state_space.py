@@ -120,7 +120,7 @@ def infer() -> None:
 
 
 def nuts() -> None:
-    """Time NumPyro's defaults on the non-centred path."""
+    """Time NumPyro on the non-centred path, with enough steps for about 1,000 effective draws."""
     import numpyro
     from numpyro.distributions import Normal
     from numpyro.infer import MCMC, NUTS
@@ -133,7 +133,7 @@ def nuts() -> None:
         numpyro.sample("y", Normal(0, jnp.exp((mean + path) / 2)), obs=y)
 
     start = time.perf_counter()
-    sampler = MCMC(NUTS(model), num_warmup=1000, num_samples=1000, progress_bar=False)
+    sampler = MCMC(NUTS(model), num_warmup=1000, num_samples=12_000, progress_bar=False)
     sampler.run(jax.random.key(0), returns())
     draws = jax.device_get(sampler.get_samples(group_by_chain=True))
     elapsed = time.perf_counter() - start

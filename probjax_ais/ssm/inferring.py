@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from probjax_ais.core.checks import check_count, check_key, is_tracing
@@ -15,18 +14,18 @@ from probjax_ais.core.packing import Code, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import has_failed
 from probjax_ais.densities.density import LogDensity
-from probjax_ais.densities.noisy import key_of, noisy
+from probjax_ais.densities.noisy import noisy
 from probjax_ais.inference import api
 from probjax_ais.inference.result import Inference
 from probjax_ais.population.noise import as_keys, fork
-from probjax_ais.population.particles import count, draw_many, lower, take
+from probjax_ais.population.particles import count, draw_many, lower
 from probjax_ais.ssm.forecasting import future_inputs, simulate
 from probjax_ais.ssm.model import Model, check_model
 from probjax_ais.ssm.passes import Pass
 from probjax_ais.ssm.series import Series
 from probjax_ais.ssm.smoothing import draw_paths
 
-_FIRST_PARTICLES, _MAX_PARTICLES = 32, 2**14
+_FIRST_PARTICLES, _PATH_PARTICLES, _MAX_PARTICLES = 8, 32, 2**14
 _WIDTH, _NUM_TUNING_BATCHES = 32, 4
 # Of the log-likelihood. With more, extra particles cost less than the extra draws would.
 _MAX_VARIANCE = 0.4
@@ -81,7 +80,8 @@ def infer(
     result = api.infer(key, logprior, noisy(filtering), sample_prior, **options)
     if has_failed(result.status):
         return result
-    derived = _paths(fork(key, 1), horizon, filtering, result.particles, later)
+    larger = dataclasses.replace(filtering, num_particles=max(size, _PATH_PARTICLES))
+    derived = _paths(fork(key, 1), horizon, larger, result.particles, later)
     return dataclasses.replace(result, derived=derived)
 
 
@@ -118,14 +118,14 @@ def _draws(key: jax.Array, sample_prior: Code) -> PyTree:
 
 @compiled
 def _estimates(key: jax.Array, filtering: Pass, thetas: PyTree) -> jax.Array:
-    return jax.vmap(filtering)(jax.random.split(as_keys(key), _WIDTH), thetas)
+    return _each(lambda pair: filtering(*pair), key, thetas)
 
 
 @partial(compiled, static_argnums=1)
 def _paths(key: jax.Array, horizon: int, filtering: Pass, thetas: PyTree, later: PyTree) -> PyTree:
     def complete(pair: tuple[jax.Array, PyTree]) -> dict[str, PyTree]:
         own, theta = pair
-        paths = draw_paths(key_of(theta), filtering, theta, 1)
+        paths = draw_paths(fork(own, -4), filtering, theta, 1)
         found = {"states": paths}
         if horizon:
             ends = jax.tree.map(lambda leaf: leaf[:, -1], paths)
@@ -133,9 +133,12 @@ def _paths(key: jax.Array, horizon: int, filtering: Pass, thetas: PyTree, later:
             found |= {"forecast_states": states, "forecast_observations": seen}
         return lower(found)
 
-    total = count(thetas)
-    places = (
-        jnp.arange(-(-total // _WIDTH) * _WIDTH) % total
-    )  # A last, short batch would compile again.
-    pairs = jax.random.split(as_keys(key), len(places)), take(thetas, places)
-    return jax.tree.map(lambda leaf: leaf[:total], jax.lax.map(complete, pairs, batch_size=_WIDTH))
+    return _each(complete, key, thetas)
+
+
+def _each(function: Callable[[Any], PyTree], key: jax.Array, thetas: PyTree) -> PyTree:
+    """Map over keys and parameters. A CPU is fastest on one at a time, which can skip work."""
+    pairs = jax.random.split(as_keys(key), count(thetas)), thetas
+    return jax.lax.map(
+        function, pairs, batch_size=None if jax.default_backend() == "cpu" else _WIDTH
+    )
