@@ -40,16 +40,18 @@ def describe(name: str, outcomes: list[Outcome]) -> Outcome:
 def cheapest(peer: str, target: Target, limit: float) -> Outcome:
     """Try ever larger populations, until one is right or out of time."""
     sampler, sizes = PEERS[peer]
+    most = 0
     for size in sizes:
         outcome = measure(sampler, target, size, 0, limit)
+        most = max(most, outcome.calls)
         print(f"    {peer} {size}: {outcome}", flush=True)
         if not abs(outcome.error) > _RIGHT:
             break
-    return outcome
+    return outcome._replace(calls=most)
 
 
 def calls(names: list[str], seeds: range, peers: list[str], limit: float) -> None:
-    """A peer is charged what an error bar of 0.05 would take; if out of time, its calls so far."""
+    """A peer is charged what an error bar of 0.05 would take; if out of time, its most calls."""
     ratios = []
     for name in names:
         target = TARGETS[name]()

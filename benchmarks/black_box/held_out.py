@@ -1,4 +1,4 @@
-"""Targets that were written after the method was fixed. Each is drawn from a seed."""
+"""Targets by which no setting was chosen. Each is drawn from a seed."""
 
 from collections.abc import Callable
 

@@ -17,7 +17,7 @@ from probjax_ais.population.noise import as_keys, fork
 from probjax_ais.population.particles import is_real
 
 
-def noisy(fn: Callable[[jax.Array, PyTree], jax.Array]) -> "Noisy":
+def noisy(fn: Callable[[jax.Array, PyTree], jax.Array]) -> Callable[[PyTree], jax.Array]:
     """Mark `fn(key, x)` as the log of an unbiased estimate of a likelihood.
 
     The result is a log-likelihood for `smc`, `ais` and `infer`, which then find the exact

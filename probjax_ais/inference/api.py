@@ -1,10 +1,12 @@
 """`infer`: checks its arguments, calls the compiled procedure, and reports."""
 
+import contextlib
 import dataclasses
 import os
 import warnings
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -30,13 +32,12 @@ from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.status import has_failed
 from probjax_ais.densities.density import LogDensity
 from probjax_ais.densities.unconstrained import Reference
-from probjax_ais.inference import driver, gradient_free, widening
+from probjax_ais.inference import driver, widening
 from probjax_ais.inference.advice import advice_for
 from probjax_ais.inference.completing import completed_result
 from probjax_ais.inference.folder import Folder
+from probjax_ais.inference.importance.job import Goal, Job
 from probjax_ais.inference.importance.plan import ImportancePlan
-from probjax_ais.inference.importance.rounds import Goal
-from probjax_ais.inference.importance.sampler import Job
 from probjax_ais.inference.mistakes import with_usage
 from probjax_ais.inference.plan import Plan
 from probjax_ais.inference.request import Request, examine
@@ -47,7 +48,8 @@ from probjax_ais.population.noise import words_of
 from probjax_ais.population.reweighting import rejects_nan
 
 _SECONDS_BEFORE_BAR = 1.0
-_CALLER = 5  # How far up the stack the user is, from a function that `infer` calls.
+# A warning belongs to the first frame outside the package and its decorators.
+_OURS = str(Path(__file__).parents[1]) + os.sep, contextlib.__file__.removesuffix(".py")
 
 
 @with_usage
@@ -187,7 +189,9 @@ def infer(
     if advice.external and not is_tracing():
         if support is not None:
             raise ValueError("from_numpy knows the prior's support. Pass it periodic= for circles.")
-        result = gradient_free.solve_external(
+        from probjax_ais.inference.gradient_free import solve_external
+
+        result = solve_external(
             advice.external,
             job,
             limits[1],
@@ -238,13 +242,15 @@ def _solve(
 ) -> Inference:
     """Solve the problem in the precision that JAX is set to."""
     shapes = examine(request)
-    if job is not None and gradient_free.suits(shapes, folder.path):
+    if job is not None and not shapes.profile.has_reverse_mode:
+        from probjax_ais.inference import gradient_free
 
         def anneal(budget: float) -> Inference:
             left = wishes._replace(max_evaluations=budget)
             return _solve(words, place, style, request, left, folder, None)
 
-        return gradient_free.solve_jax(job, request, shapes, wishes, anneal)
+        if gradient_free.suits(shapes, folder.path):
+            return gradient_free.solve_jax(job, request, shapes, wishes, anneal)
     if job is not None and job.plan is not None:
         raise ValueError("plan does not fit this call: it is of another model, without a gradient.")
 
@@ -309,14 +315,14 @@ def _warn(result: Inference, tolerance: float) -> None:
         warnings.warn(
             "The model has no usable gradient (it is NaN, or JAX cannot differentiate it), so "
             "infer moves by pcn, which is slower. Pass move=pcn() to choose that yourself.",
-            stacklevel=_CALLER,
+            skip_file_prefixes=_OURS,
         )
     if float(result.log_evidence_stderr) > tolerance:
         warnings.warn(
             f"The standard error of log Z is {result.log_evidence_stderr:.2g}, above "
             f"tolerance={tolerance:g}. The budget ran out, so raise max_evaluations; or, if "
             "log Z is too large for its precision, use float64.",
-            stacklevel=_CALLER,
+            skip_file_prefixes=_OURS,
         )
 
 
@@ -328,5 +334,5 @@ def _warn_if_not_logged(result: Inference, state: driver.State, num_terms: int) 
         warnings.warn(
             "loglikelihood was always between 0 and 1 a term, as a likelihood is before its log "
             "is taken. It must return the logarithm: use logpdf or logpmf.",
-            stacklevel=_CALLER + 2,
+            skip_file_prefixes=_OURS,
         )

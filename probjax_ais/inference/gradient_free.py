@@ -17,10 +17,11 @@ from probjax_ais.inference.advice import External
 from probjax_ais.inference.importance.calls import Calls
 from probjax_ais.inference.importance.conclusion import Outcome
 from probjax_ais.inference.importance.derived import stacked
+from probjax_ais.inference.importance.job import Job
 from probjax_ais.inference.importance.layers import Circles, Geometry
 from probjax_ais.inference.importance.prior_mass import log_mass
 from probjax_ais.inference.importance.resuming import SUBFOLDER
-from probjax_ais.inference.importance.sampler import MAX_SIZE, Job, sample
+from probjax_ais.inference.importance.sampler import MAX_SIZE, sample
 from probjax_ais.inference.importance.target import Answer, Target
 from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.request import Request, Shapes
@@ -63,12 +64,10 @@ def solve_external(
 
 
 def suits(shapes: Shapes, path: Any) -> bool:
-    """Whether a JAX model lacks a gradient, and no checkpoint has begun to anneal it."""
+    """Whether a JAX model is small and real, and no checkpoint has begun to anneal it."""
     leaves = shapes.particle.leaves
     is_real = all(leaf.dtype in (np.float32, np.float64) for leaf in leaves)
-    if shapes.profile.has_reverse_mode or not (
-        is_real and 0 < sum(x.size for x in leaves) <= MAX_SIZE
-    ):
+    if not (is_real and 0 < sum(x.size for x in leaves) <= MAX_SIZE):
         return False
     names = os.listdir(path) if isinstance(path, str | os.PathLike) and os.path.isdir(path) else []
     return SUBFOLDER in names or not any(name.startswith("probjax_ais_") for name in names)

@@ -88,6 +88,7 @@ def test_a_likelihood_without_values_fails(value, status):
         solve(Target([NORMAL], lambda x: np.full(len(x), value), 0), max_evaluations=3000)
 
 
+@pytest.mark.extended
 def test_a_saved_plan_replays_without_bias(tmp_path):
     target = CASES["Neal's mixture"]
     pa.save(tmp_path, solve(target))
@@ -105,7 +106,7 @@ def test_a_larger_budget_goes_on_from_a_checkpoint(tmp_path):
     assert_right(solve(target, checkpoint=tmp_path), target.log_evidence)
 
 
-@pytest.mark.parametrize("is_wide", [False, True])
+@pytest.mark.parametrize("is_wide", [False, pytest.param(True, marks=pytest.mark.extended)])
 def test_a_jax_model_with_bounds_a_circle_and_no_constant(is_wide):
     sizes = []
     seen = on_host(lambda x: (sizes.append(len(x)), np.asarray(x))[1])

@@ -13,6 +13,8 @@ from probjax_ais.population.batching import cost_of, safe_batch_size
 from probjax_ais.population.weight_moments import WeightMoments
 from tests.helpers import G_LOG_Z, KEY, assert_estimates, normal_prior, normals, observe_two, walk
 
+pytestmark = pytest.mark.extended
+
 SUPPORT = {
     "rate": pa.support.positive(),
     "shares": [pa.support.interval(0, 1), pa.support.log_scaled(1, 100)],
@@ -41,7 +43,6 @@ def bounded_likelihood(strength, x):
     return strength * jnp.array(terms)
 
 
-@pytest.mark.extended
 def test_declared_supports_in_float64_under_jit_and_vmap():
     def fit(key, strength):
         likelihood = Partial(bounded_likelihood, strength)
@@ -99,7 +100,6 @@ def test_users_move_anneals_from_the_prior_with_discrete_particles():
     assert abs(result.particles.mean() - special.expit(3)) < 0.01
 
 
-@pytest.mark.extended
 def test_own_reference_finds_what_the_prior_never_reaches_with_blocks():
     def loglikelihood(floor, pair):
         x, y = pair

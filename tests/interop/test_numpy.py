@@ -154,6 +154,7 @@ def test_bad_returns_are_named(function, vectorized, words):
         pa.infer(KEY, *from_numpy(function, NORMAL, vectorized=vectorized))
 
 
+@pytest.mark.extended
 def test_every_kind_of_pool_gives_the_serial_result():
     data, parent = {"y": 0.0}, (os.getpid(), threading.get_ident())
     loglikelihood = lambda p: (
@@ -186,6 +187,7 @@ def test_an_exception_comes_with_its_traceback_and_parameters(options):
     assert caught.value.parameters["x"] > 2.5
 
 
+@pytest.mark.extended
 def test_a_dead_worker_is_traced_to_its_parameters():
     crashes = lambda p: os._exit(3) if p["x"] > 2.5 else 0.0
     with pytest.raises(pa.LikelihoodError, match="A worker failed") as caught:

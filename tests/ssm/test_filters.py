@@ -38,6 +38,7 @@ def test_a_linear_gaussian_model_gets_the_kalman_filter(is_wide):
         np.testing.assert_allclose(result.variances[time], variances[time], atol=tolerance)
 
 
+@EXTENDED
 def test_counts_are_twisted_and_agree_with_a_grid(tmp_path):
     result = ssm.filter(KEY, COUNTING, 0.5, list(COUNTS), num_particles=4096)
     log_likelihood, filtered, _ = exact.counting_posterior(0.5)

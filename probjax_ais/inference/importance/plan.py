@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from probjax_ais.core.pytrees import pytree_dataclass
-from probjax_ais.inference.importance.mixture import FlowMixture
 from probjax_ais.inference.paths import Origin
 
 
@@ -14,13 +13,13 @@ class ImportancePlan:
     """The `plan` of a model without a gradient, which a plain call of `infer` can replay.
 
     Attributes:
-        proposal: Internal; None for the prior.
+        proposal: Internal: a mixture of flows, or None for the prior.
         num_runs: The number of independent draws.
         floor: Log-likelihoods up to this count as -inf.
         bounds: Internal: those that were found.
     """
 
-    proposal: FlowMixture | None
+    proposal: Any
     num_runs: Any
     floor: Any
     bounds: Any = None

@@ -1,7 +1,6 @@
 """One round: raise the temperature, refit the proposal, and draw a batch; or search for modes."""
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +8,7 @@ from probjax_ais.inference.importance import search
 from probjax_ais.inference.importance.calls import Calls
 from probjax_ais.inference.importance.estimate import best_estimate
 from probjax_ais.inference.importance.flow import Flow
+from probjax_ais.inference.importance.job import Goal
 from probjax_ais.inference.importance.known import Known
 from probjax_ais.inference.importance.layers import Affine
 from probjax_ais.inference.importance.mixture import FlowMixture, Sample
@@ -29,18 +29,6 @@ _POWER = 0.4  # Of the effort, by which the fits get more points.
 _LATE, _MAX_PATIENCE = 0.5, 4
 _BATCH_PER_FITTED, _MAX_BATCH = 1.5, 2**18
 _SCOUT_SHARE, _TILT = 0.2, 0.5
-
-
-class Goal(NamedTuple):
-    """What the rounds must achieve. `num_particles` draws of the prior come first."""
-
-    tolerance: float
-    min_effective: float
-    num_particles: int
-
-    def num_fitted(self, size: int) -> float:
-        """Return how many effective points a fit gets, at the least effort."""
-        return (64 + 8 * size) * max(self.num_particles / 512, 1)
 
 
 def is_done(state: State, goal: Goal) -> bool:

@@ -2,17 +2,17 @@
 
 import contextlib
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from probjax_ais.core.bar import Bar, Style
+from probjax_ais.core.bar import Bar
 from probjax_ais.inference.errors import LikelihoodError
-from probjax_ais.inference.folder import Folder
 from probjax_ais.inference.importance import rounds
 from probjax_ais.inference.importance.calls import Calls, OutOfBudget
 from probjax_ais.inference.importance.conclusion import Outcome, conclude, find_invalid
 from probjax_ais.inference.importance.estimate import Estimate, best_estimate
+from probjax_ais.inference.importance.job import Job
 from probjax_ais.inference.importance.plan import ImportancePlan
 from probjax_ais.inference.importance.resuming import NUM_PROBES, Saver
 from probjax_ais.inference.importance.state import State, Window
@@ -22,27 +22,6 @@ from probjax_ais.inference.importance.target import Target
 MAX_SIZE = 50
 # The search's little batches are saved together.
 _LEAST_SAVED = 64
-
-
-class Job(NamedTuple):
-    """The arguments of `infer`, but for the model.
-
-    Attributes:
-        words: Those of the key.
-    """
-
-    words: np.ndarray
-    goal: rounds.Goal
-    budget: float
-    num_draws: int
-    rejects_nan: bool
-    plan: ImportancePlan | None
-    style: Style | None
-    folder: Folder
-
-    def rng(self, *purpose: int) -> np.random.Generator:
-        """Return a generator that depends on the key and the purpose alone."""
-        return np.random.default_rng([*self.words.tolist(), *purpose])
 
 
 def sample(target: Target, job: Job) -> Outcome:
