@@ -24,9 +24,9 @@ class Model:
     and `u` is that time's row of `inputs`, or None.
 
     Attributes:
-        initial: `(theta) -> ` the law of the first state.
-        transition: `(theta, x, u) -> ` the law of a state, given the one before.
-        observation: `(theta, x, u) -> ` the law of an observation, given its state.
+        initial: Maps `(theta)` to the law of the first state.
+        transition: Maps `(theta, x, u)` to the law of a state, given the one before.
+        observation: Maps `(theta, x, u)` to the law of an observation, given its state.
 
     Example:
         >>> level = Model(
