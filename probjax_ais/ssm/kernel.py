@@ -142,7 +142,7 @@ def particle_filter(
     Args:
         model: The model.
         proposal: Maps `(theta, x, y, u)` to a law to draw from, in place of the transition.
-        lookahead: Maps `(theta, x, y, u)` to a guess at the log density of y, given the state before.
+        lookahead: Maps the same to a guess at the log density of y, given the state before.
             That makes it an auxiliary filter. Neither acts at the first time, or if y has gaps.
         resampling_threshold: Resample when the ESS fraction is below this.
         resampling: A scheme from `probjax_ais.resampling`, or a function like them.
