@@ -51,6 +51,7 @@ TYPES = {
         "rows frame marginal means slopes skews scalings pivots turns root inverse_root power "
         "log_peak",
     ),
+    "autoregression": ("references.autoregression:Autoregression", "frame coefficients log_peak"),
     "hierarchy": ("references.hierarchy:Hierarchy", "drivers driver_means rates precisions pulls"),
     "basis": ("references.hierarchy:Basis", "gaussian is_used"),
     "gaussian": ("references.student:Gaussian", "mean root inverse_root log_volume"),

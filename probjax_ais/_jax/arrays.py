@@ -15,6 +15,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+# A larger triangular system is solved sooner by halves.
+_MAX_GENERAL_SOLVE = 64
+
 
 class _Mode(threading.local):
     is_host = False
@@ -117,8 +120,19 @@ def solve_lower(root: jax.Array, right: jax.Array) -> jax.Array:
     if not _mode.is_host:
         return jax.lax.linalg.triangular_solve(root, right, left_side=True, lower=True)
     # SciPy has a triangular solver, but takes longer to import than a small model to fit.
-    scales = np.abs(np.diag(root))[:, None]
-    return xp.linalg.solve(root / scales, right / scales)
+    if root.shape[-1] <= _MAX_GENERAL_SOLVE:
+        scales = np.abs(np.diagonal(root, 0, -2, -1))[..., None]
+        return xp.linalg.solve(root / scales, right / scales)
+    half = root.shape[-1] // 2
+    top = solve_lower(root[..., :half, :half], right[..., :half, :])
+    rest = right[..., half:, :] - root[..., half:, :half] @ top
+    return xp.concatenate([top, solve_lower(root[..., half:, half:], rest)], axis=-2)
+
+
+def invert_lower(root: jax.Array) -> jax.Array:
+    """Invert lower triangular matrices, shape (..., d, d)."""
+    identity = xp.eye(root.shape[-1], dtype=root.dtype)
+    return solve_lower(root, xp.broadcast_to(identity, root.shape))
 
 
 @functools.cache

@@ -46,6 +46,8 @@ from probjax_ais.tempering.schedule import Schedule
 # At this tolerance or below, the weights are worth at least `num_draws` equal ones.
 _TOLERANCE_FOR_ALL_DRAWS = 0.05
 _NO_LIMIT = 1e30
+# With more coordinates, matrix products gain more by threads than the model loses.
+_MAX_SERIAL_SIZE = 512
 
 
 class Task(enum.IntEnum):
@@ -111,12 +113,16 @@ class State(NamedTuple):
         return select(is_waiting, self.waiting, self.current)
 
 
-def execute[T](place: Placement | None, phase: Callable[..., T], *args: Any) -> T:
-    """Call a module-level function: on the host if possible, and otherwise compiled."""
+def execute[T](place: Placement | None, phase: Callable[..., T], *args: Any, size: int = 0) -> T:
+    """Call a module-level function: on the host if possible, and otherwise compiled.
+
+    Its matrices have about `size` rows.
+    """
     if place is not None or is_tracing():
         return placement.compile_at(place, phase, *args)
     # BLAS threads spin while they wait, which can make the model's own several times slower.
-    with on_host(), thread_pools().limit(limits=1, user_api="blas"):
+    threads = 1 if size <= _MAX_SERIAL_SIZE else None
+    with on_host(), thread_pools().limit(limits=threads, user_api="blas"):
         return phase(*args)
 
 
@@ -209,7 +215,8 @@ def finish(
 ) -> tuple[Inference, State]:
     """Advance to the end, and return the result with the last state."""
     if not has_failed(config.prior.status):  # Else the rounds need not even be compiled.
-        state = pace(partial(execute, config.place, advance), config, state, style, saving)
+        stretch = partial(execute, config.place, advance, size=config.problem.layout.size)
+        state = pace(stretch, config, state, style, saving)
     return execute(config.place, conclude, config, state), state
 
 

@@ -77,7 +77,7 @@ def solve_jax(
     job: Job, request: Request, shapes: Shapes, wishes: driver.Wishes, anneal: Anneal
 ) -> Inference:
     """Solve a JAX model that `suits`."""
-    narrow = shapes._replace(profile=shapes.profile._replace(width=_WIDTH))
+    narrow = shapes._replace(profile=shapes.profile._replace(width=_WIDTH, call_width=_WIDTH))
     wishes = wishes._replace(bounds=job.plan and job.plan.bounds)
     config, _ = driver.execute(None, driver.begin, job.words, request, Static(narrow), wishes)
     if has_failed(config.prior.status):

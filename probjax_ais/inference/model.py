@@ -20,13 +20,13 @@ from probjax_ais.densities.posterior import PosteriorPath, PowerTarget
 from probjax_ais.densities.rounding import evaluate_perturbed, rounding_error
 from probjax_ais.densities.unconstrained import Law
 from probjax_ais.inference.box import Box
-from probjax_ais.population.batching import cost_of, safe_batch_size
+from probjax_ais.population.batching import cost_of, safe_batch_size, size_for_device
 from probjax_ais.population.layout import Layout
-from probjax_ais.population.particles import map_particles, take
+from probjax_ais.population.particles import map_particles, num_coordinates, take
 
 # Below this many entries in a batch's largest array, a needless gradient costs less time than
-# compiling a second program without it.
-_CHEAP_ENTRIES = 2**20
+# compiling a second program without it; unless the entries come from large matrix products.
+_CHEAP_ENTRIES, _MAX_CHEAP_SIZE = 2**20, 512
 # With this many operations in a call its own cost is slight, and a narrower call wastes less.
 _WORK_OF_CALL, _MIN_WIDTH = 2**20, 32
 # A pole of power a - 1 holds 1 / a times the mass that draws show at the last number before it.
@@ -41,7 +41,8 @@ class Profile(NamedTuple):
 
     Attributes:
         num_particles: The size of a population.
-        width: How many particles its compiled program takes, on the host.
+        width: How many to spend on work that can do with few, such as climbs.
+        call_width: How many the program with its gradient takes, on the host.
         batch_size: How many of those it sees at once; None for all.
         has_reverse_mode: Whether its gradient is wanted, and JAX can compute it.
         is_cheap: Whether one program, with the gradient, should serve every purpose.
@@ -51,6 +52,7 @@ class Profile(NamedTuple):
 
     num_particles: int
     width: int
+    call_width: int
     batch_size: int | None
     has_reverse_mode: bool
     is_cheap: bool
@@ -80,12 +82,15 @@ class Profile(NamedTuple):
             and width * num_operations > _WORK_OF_CALL
         ):
             width //= 2
+        size = num_coordinates(position)
+        is_dense = size > _MAX_CHEAP_SIZE and num_operations > size**2 / 16
         return cls(
             num_particles,
             width,
+            min(size_for_device(width, num_operations), num_particles),
             batch_size or safe_batch_size(entries, num_particles),
             has_gradient,
-            entries * width <= _CHEAP_ENTRIES,
+            entries * width <= _CHEAP_ENTRIES and not is_dense,
             num_operations,
             solvers.has_solver(jax.make_jaxpr(logposterior)(position)),
         )
@@ -150,9 +155,12 @@ class Model:
     def _call(
         self, batch: Columns, anchor: PyTree, has_likelihood: ArrayLike, max_turns: int
     ) -> Evaluation:
-        width, count = self.profile.width, batch.matrix.shape[1]
-        shares_program = self.profile.is_cheap and self.profile.has_reverse_mode
+        profile, count = self.profile, batch.matrix.shape[1]
+        shares_program = profile.is_cheap and profile.has_reverse_mode
         wider = dataclasses.replace(batch, with_gradients=batch.with_gradients or shares_program)
+        # Values alone are wanted for whole populations.
+        is_whole = profile.has_reverse_mode and not (wider.with_gradients or profile.has_solver)
+        width = profile.num_particles if is_whole else profile.call_width
 
         def evaluate_from(start: int) -> Evaluation:
             end = start + width
@@ -170,11 +178,11 @@ class Model:
     def compile_ahead(self, anchor: PyTree) -> None:
         """Start compiling, side by side, what `infer` will need on the host."""
         layout, profile = Layout.of_one(anchor), self.profile
-        matrix = xp.zeros((layout.size, profile.width), layout.dtype)
+        matrix = xp.zeros((layout.size, profile.call_width), layout.dtype)
         batch = Columns(matrix, layout, profile.has_reverse_mode, profile.batch_size)
         compile_ahead(_terms, self, batch, anchor, np.True_, np.int32(0))
         self.prior.compile_ahead(profile.num_particles)
-        compile_ahead(_perturbed, self, batch.particles, effort=0)
+        compile_ahead(_perturbed, self, batch.at(matrix[:, : profile.width]).particles, effort=0)
 
     def rounding_error(self, draws: PyTree, loglikelihoods: jax.Array) -> jax.Array:
         """Return the typical error of rounding in the log posterior, at one batch of its draws."""

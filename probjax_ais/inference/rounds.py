@@ -16,11 +16,9 @@ from probjax_ais.inference.problem import Problem
 from probjax_ais.inference.stages import ascent, fit, pilot, review, runs, search
 from probjax_ais.inference.state import Estimation
 from probjax_ais.population.noise import fork
-from probjax_ais.references.fitted import completed, pruned
+from probjax_ais.references.fitted import MAX_DENSE_SIZE, completed, pruned
 
 _compiled_pilot, _compiled_fit = compiled(pilot.run_pilot), compiled(fit.learn_reference)
-# Above this many coordinates, XLA fits a reference sooner than NumPy, compilation included.
-_MAX_HOST_FIT = 1024
 
 
 def solve(
@@ -33,7 +31,8 @@ def solve(
 ) -> Estimation:
     """Play rounds until they `has_stopped`, or have made about `allowance` more evaluations."""
     limit = first.num_evaluations(problem) + allowance
-    fit_reference = fit.learn_reference if problem.layout.size <= _MAX_HOST_FIT else _compiled_fit
+    # XLA fits so many marginals sooner than NumPy, compilation included.
+    fit_reference = fit.learn_reference if problem.layout.size <= MAX_DENSE_SIZE else _compiled_fit
 
     def is_open(state: Estimation) -> jax.Array:
         return ~has_stopped(state, pauses) & (state.num_evaluations(problem) <= limit)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -38,8 +39,9 @@ _PATIENCE, _MIN_MOVES, MAX_MOVES = 4.0, 5, 40
 # Just short of a quarter period, after which an oscillator has forgotten its start.
 _DURATION = 1.4
 _JITTER = 0.25
-# Leapfrog's error is tolerable while the squared force per step stays below this times sqrt(d).
-_MAX_FORCE = 6.0
+# Leapfrog's error is tolerable while the squared force per step stays below this times sqrt(d),
+# or below that multiple of a Gaussian's, for which it makes none.
+_MAX_FORCE, _USUAL_FORCE = 6.0, 1.25
 _MAX_SCORE_RATIO = 10.0
 
 
@@ -98,10 +100,10 @@ class AdaptiveHmc(MetropolisMove):
     def params_of(self, layout: Layout, overrides: dict[str, Any]) -> AdaptiveHmcParams:
         size, dtype = layout.size, layout.dtype
         metric = xp.eye(size, dtype=dtype) if self.dense else xp.ones(size, dtype)
-        step_size = xp.asarray(self.default_step_size(size), dtype)
-        return AdaptiveHmcParams(
-            step_size, metric, xp.zeros(size, dtype), xp.asarray(_DURATION, dtype), xp.int32(1)
-        )
+        step_size = self.default_step_size(size)
+        num_steps = xp.int32(1 if self.root is None else _DURATION / step_size)
+        lengths = xp.asarray(step_size, dtype), xp.asarray(_DURATION, dtype)
+        return AdaptiveHmcParams(lengths[0], metric, xp.zeros(size, dtype), lengths[1], num_steps)
 
     def rough_overrides(self, particles: PyTree) -> dict[str, Any]:
         return {}
@@ -133,8 +135,10 @@ class AdaptiveHmc(MetropolisMove):
 
         metric = Metric(params.step_size * (student.root.root if self.root is None else self.root))
         jitter = materialise(noise.normal(1, current.columns.dtype)[0])
-        brake = _log_brake(current, metric, batched)
-        leapfrog = Leapfrog(metric, batched, materialise(xp.exp(_JITTER * jitter + brake)))
+        log_brake = partial(_log_brake, params.step_size, metric, batched)
+        brake = log_brake(current)
+        stretch = materialise(xp.exp(_JITTER * jitter + brake))
+        leapfrog = Leapfrog(metric, batched, stretch, 1 + (params.step_size * stretch) ** 2 / 4)
 
         def integrate_afresh() -> tuple[Trajectory, jax.Array]:
             return leapfrog.integrate_afresh(noise.skip(1), current, params.num_steps), jitter
@@ -147,7 +151,7 @@ class AdaptiveHmc(MetropolisMove):
         trajectory, jump_correction = control.cond(self.uses_gradient, integrate_afresh, jump)
         end, kinetic_fall = leapfrog.finish(trajectory)
         # The way back must choose the same stretch.
-        jitter_back = jitter + (brake - _log_brake(end, metric, batched)) / _JITTER
+        jitter_back = jitter + (brake - log_brake(end)) / _JITTER
         correction = kinetic_fall + (jitter**2 - jitter_back**2) / 2
         return end, xp.where(self.uses_gradient, correction, jump_correction)
 
@@ -219,8 +223,11 @@ def _narrowed(spread: Metric, scores: jax.Array, relative: jax.Array) -> jax.Arr
     return moments.make_definite(2 * product(narrow.T, narrow), 0, xp.sum(root**2, axis=1))
 
 
-def _log_brake(points: Points, metric: Metric, batched: BatchedDensity) -> jax.Array:
+def _log_brake(
+    step_size: jax.Array, metric: Metric, batched: BatchedDensity, points: Points
+) -> jax.Array:
     """Return the log of the factor, at most 1, by which steps from these points shrink."""
     squares = sum_rows(metric.whiten(batched.force(points)) ** 2)
-    limit = _MAX_FORCE * math.sqrt(batched.layout.size)
+    size = batched.layout.size
+    limit = xp.maximum(_MAX_FORCE * math.sqrt(size), _USUAL_FORCE * size * step_size**2)
     return materialise(-xp.log(xp.maximum(squares / limit, 1)) / 2)

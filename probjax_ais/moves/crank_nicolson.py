@@ -8,7 +8,7 @@ import numpy as np
 from jax.typing import ArrayLike
 
 from probjax_ais._jax.arrays import (
-    solve_lower,
+    invert_lower,
     xp,
 )
 from probjax_ais.adaptation.compose import compose_adaptors
@@ -81,8 +81,7 @@ class StudentProposal(NamedTuple):
     def of(cls, params: Any, layout: Layout, degrees_of_freedom: ArrayLike) -> "StudentProposal":
         """Factor the params, once for all the moves that use them."""
         root = Metric.unscaled(params, layout).root
-        identity = xp.eye(len(root), dtype=root.dtype)
-        inverse = 1 / root if root.ndim == 1 else solve_lower(root, identity)
+        inverse = 1 / root if root.ndim == 1 else invert_lower(root)
         mean, step_size, degrees = (
             xp.asarray(x, layout.dtype)
             for x in (params.mean, xp.minimum(params.step_size, 1), degrees_of_freedom)

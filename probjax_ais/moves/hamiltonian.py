@@ -103,11 +103,16 @@ class Trajectory(NamedTuple):
 
 
 class Leapfrog(NamedTuple):
-    """The leapfrog integrator, with each chain's steps scaled by its `stretch`."""
+    """The leapfrog integrator, with each chain's steps scaled by its `stretch`.
+
+    Its drifts are divided by `inertia`. For steps of length h, `1 + h**2 / 4` makes each an exact
+    rotation where the density is Gaussian and the metric is its covariance.
+    """
 
     metric: Metric
     batched: BatchedDensity
     stretch: jax.Array | float
+    inertia: jax.Array | float = 1.0
 
     def integrate_afresh(
         self, noise: Noise, start: Points, num_steps: int | jax.Array
@@ -147,4 +152,5 @@ class Leapfrog(NamedTuple):
         return momenta + share * self.stretch * self.metric.whiten(self.batched.force(points))
 
     def _drift(self, columns: jax.Array, momenta: jax.Array) -> tuple[jax.Array, jax.Array]:
-        return materialise(columns + self.stretch * self.metric.displace(momenta)), momenta
+        length = self.stretch / self.inertia
+        return materialise(columns + length * self.metric.displace(momenta)), momenta

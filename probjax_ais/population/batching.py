@@ -19,6 +19,8 @@ _COST_OF_TERM, _NUM_TURNS = 1 / 8, 100
 # For each entry of a matrix, beside the terms.
 _COST_OF_FACTORING, _FACTORISATIONS = 8, ("cholesky", "eigh", "lu", "qr", "svd", "triangular_solve")
 _LAYOUT_ONLY = "broadcast_in_dim", "convert_element_type", "reshape", "squeeze", "transpose"
+# An accelerator is idle in a call of fewer operations than this, whatever its batch.
+_WORK_OF_ACCELERATOR, _MAX_GROWTH = 2**26, 16
 
 
 def cost_of(function: Callable[[PyTree], jax.Array], position: PyTree) -> tuple[int, int]:
@@ -28,6 +30,14 @@ def cost_of(function: Callable[[PyTree], jax.Array], position: PyTree) -> tuple[
     batch = jax.tree.map(lambda x: jax.ShapeDtypeStruct((marker, *x.shape), x.dtype), position)
     program = jax.make_jaxpr(jax.vmap(function))(batch).jaxpr
     return _largest(program, marker) // marker, int(_count_operations(program, marker) / marker)
+
+
+def size_for_device(size: int, num_operations: int) -> int:
+    """Enlarge a batch that suits a CPU, by a power of 2, if it would leave an accelerator idle."""
+    if jax.default_backend() == "cpu":
+        return size
+    growth = min(max(_WORK_OF_ACCELERATOR // (size * max(num_operations, 1)), 1), _MAX_GROWTH)
+    return size * 2 ** int(math.log2(growth))
 
 
 def safe_batch_size(entries: int, num_particles: int) -> int | None:

@@ -6,12 +6,11 @@ import jax
 
 from probjax_ais._jax.arrays import as_float, product, set_at, xp
 from probjax_ais.population.noise import GAMMA_ROWS, Noise
+from probjax_ais.references import skew
 from probjax_ais.references.student import Gaussian
 
 # In standard deviations of a driver: where its curves level off.
 _NEAR, _FAR = 2.5, 6.0
-# In standard deviations of a local: beyond this its skew gives way to straight tails.
-_BEND = 3.0
 # The density of the globals reads no row of noise this far down.
 _SPARE_ROWS = 2**19
 # The locals follow a t law that is nearly Gaussian, but whose log stays moderate however far out.
@@ -66,7 +65,7 @@ class Conditional(NamedTuple):
 
     def place(self, u: jax.Array, z: jax.Array, size: int) -> jax.Array:
         """Map u, shape (g, n), and standard locals, shape (m, b, n), to positions."""
-        z = z + self.skews * (xp.sqrt(z * z + _BEND**2) - _BEND)
+        z = z + self.skews * skew.bend(z)
         offsets = (self.stretched(u, z).reshape(-1, u.shape[1]) + self.pivots) * self.widths(u)[0]
         entries = [self.frame.place(u), offsets + product(self.means, self.features(u))]
         blank = xp.zeros((size + 1, u.shape[1]), offsets.dtype)
@@ -113,10 +112,8 @@ class Conditional(NamedTuple):
         z, layers = self._in_blocks(offsets), []
         for shrink, inverse in zip(shrinks, inverses, strict=True):
             layers.append(z := shrink * transformed(inverse, z))
-        shifted, rest = z + _BEND * self.skews, 1 - self.skews**2
-        z = (shifted - self.skews * xp.sqrt(shifted * shifted + _BEND**2 * rest)) / rest
-        radii = xp.sqrt(z * z + _BEND**2)
-        bends = 1 + self.skews * z / radii
+        z, slopes, curves = skew.undo(z, self.skews)
+        bends = 1 + self.skews * slopes
         values, scores = (0, 0) if self.marginal is None else self.marginal.evaluate(u)
         # The spare places stay zero, and any margin of a t law is a t law of as many degrees.
         degrees = DEGREES_PER_LOCAL * len(self.means)
@@ -125,7 +122,7 @@ class Conditional(NamedTuple):
         values -= xp.sum(xp.log(widths * bends.reshape(-1, count)), axis=0)
 
         pull = -2 * self.power / degrees / (1 + spread) * z
-        pull = (pull - _BEND**2 * self.skews / (radii * radii * radii * bends)) / bends
+        pull = (pull - self.skews * curves / bends) / bends
         in_stretches = xp.zeros((), z.dtype)
         for index in reversed(range(len(inverses))):
             rates = (1 + pull * layers[index]).reshape(-1, count)

@@ -14,6 +14,7 @@ from probjax_ais._jax.arrays import (
 )
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import take
+from probjax_ais.references.autoregression import Autoregression
 from probjax_ais.references.conditional import Conditional
 from probjax_ais.references.coupling import Coupling
 from probjax_ais.references.hierarchy import (
@@ -54,7 +55,7 @@ class FittedReference(NamedTuple):
     hierarchy: Hierarchy | None
     basis: Basis | None
     modes: Mixture | None
-    conditional: Conditional | None = None
+    conditional: Conditional | Autoregression | None = None
 
     @classmethod
     def blank(cls, size: int) -> "FittedReference":
@@ -187,12 +188,12 @@ def pruned[T](tree: T) -> T:
     return _map_references(prune, tree) if is_host() else tree
 
 
-def with_conditional[T](tree: T, conditional: Conditional | None) -> T:
+def with_conditional[T](tree: T, conditional: Conditional | Autoregression | None) -> T:
     """Give the references in a pytree one structure. Those with another fit do not use it."""
     return _map_references(lambda x: x._replace(conditional=conditional), tree)
 
 
-def conditional_of(reference: FittedReference | None) -> Conditional | None:
+def conditional_of(reference: FittedReference | None) -> Conditional | Autoregression | None:
     """Return the one part whose shapes depend on more than the number of coordinates."""
     return None if reference is None else reference.conditional
 

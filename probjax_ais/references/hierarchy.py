@@ -9,7 +9,7 @@ import math
 import jax
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import add_at, finite_or_zero, product, solve_lower, xp
+from probjax_ais._jax.arrays import add_at, finite_or_zero, invert_lower, product, xp
 from probjax_ais._jax.control import select
 from probjax_ais.core.pytrees import pytree_dataclass
 from probjax_ais.population.fusion import materialise
@@ -138,7 +138,7 @@ def fit_basis(
     own = xp.diag(is_driver.astype(points.dtype))
     a, b = ((x[0] + x[0].T) / 2 for x in precisions)
     factor = xp.linalg.cholesky(a + b + own)
-    inverse = solve_lower(factor, xp.eye(size, dtype=factor.dtype))
+    inverse = invert_lower(factor)
     shares = product(product(inverse, b), inverse.T)
     # An eigenvalue below all the others, whatever the fit, sorts the driver first.
     vectors = xp.linalg.eigh(shares - own * (1 + xp.max(xp.sum(xp.abs(shares), axis=1))))[1]

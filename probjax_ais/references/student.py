@@ -7,11 +7,7 @@ import jax
 import numpy as np
 
 from probjax_ais._jax import control
-from probjax_ais._jax.arrays import (
-    product,
-    solve_lower,
-    xp,
-)
+from probjax_ais._jax.arrays import invert_lower, product, xp
 from probjax_ais.population import moments
 from probjax_ais.population.fusion import materialise, sum_rows
 from probjax_ais.references.pool import Pool
@@ -125,8 +121,7 @@ def fit_student(
 
 def _factor(covariance: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     root = xp.linalg.cholesky(covariance)
-    inverse = solve_lower(root, xp.eye(len(root), dtype=root.dtype))
-    return root, inverse, xp.sum(xp.log(xp.diag(root)))
+    return root, invert_lower(root), xp.sum(xp.log(xp.diag(root)))
 
 
 def match_scores(columns: jax.Array, scores: jax.Array, weights: jax.Array) -> Gaussian:

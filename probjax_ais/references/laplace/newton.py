@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from probjax_ais._jax.arrays import as_float
+from probjax_ais._jax.arrays import as_float, invert_lower
 from probjax_ais.references.ascent import Evaluate
 from probjax_ais.references.laplace.structure import Structure
 from probjax_ais.references.student import Gaussian
@@ -19,7 +19,7 @@ _LENGTHS = np.array([1, 0.5, 0.2, 0.05, 0.01, 1e-3])
 _LEAST_CURVATURE = 0.02
 # In nats: a smaller change needs no line search, and one this much smaller is the last.
 _SMALL_CHANGE, _LAST_CHANGE = 0.5, 0.02
-_PAIRS_PER_COORDINATE, _MAX_REGRESSED_SIZE, _DAMPING = 5, 512, 0.8
+_PAIRS_PER_COORDINATE, _DAMPING = 5, 0.8
 _DAMPED_SHARE = 0.5
 
 
@@ -52,13 +52,18 @@ class Local(NamedTuple):
 
 
 def settle(
-    evaluate: Evaluate, structure: Structure, local: Local, max_steps: int, allows_skew: bool = True
+    evaluate: Evaluate,
+    structure: Structure,
+    local: Local,
+    max_steps: int,
+    allows_skew: bool = True,
+    last_change: float = _LAST_CHANGE,
 ) -> Local:
     """Take steps until one changes next to nothing, damped once they go round in circles."""
     changes, share = [np.inf, np.inf], 1.0
     for _ in range(max_steps):
         local = _step(evaluate, structure.blocks, local, allows_skew, share)
-        if local.change < _LAST_CHANGE:
+        if local.change < max(last_change, _LAST_CHANGE):
             break
         share = _DAMPED_SHARE if changes[-2] < 2 * local.change < np.inf else share
         changes.append(local.change)
@@ -70,12 +75,10 @@ def average_over(
 ) -> Gaussian:
     """Take damped steps by the gradient and curvature over the Gaussian's own draws.
 
-    That maximises the evidence lower bound. In very many coordinates only the mean moves.
+    That maximises the evidence lower bound.
     """
     size = len(gaussian.mean)
-    count = (
-        _PAIRS_PER_COORDINATE * size if size <= _MAX_REGRESSED_SIZE else _MAX_REGRESSED_SIZE // 2
-    )
+    count = _PAIRS_PER_COORDINATE * size
     for _ in range(max_steps):
         z = as_float(rng.standard_normal((size, count)))
         points = evaluate(gaussian.place(np.hstack([z, -z])))
@@ -84,13 +87,10 @@ def average_over(
         if is_sound.mean() < 0.75:
             break
         move, z = np.mean((forth + back)[:, is_sound], axis=1), z[:, is_sound]
-        inner = Gaussian.standard(size)
-        if size <= _MAX_REGRESSED_SIZE:
-            curvature = np.linalg.solve(z @ z.T, z @ (back - forth)[:, is_sound].T)
-            factor, log_factor = _inverse_root((curvature + curvature.T)[None] / 4 + inner.root / 2)
-            inner = Gaussian(inner.mean, factor[0], np.linalg.inv(factor[0]), log_factor)
-        shift = _DAMPING * inner.root @ (inner.root.T @ move)
-        gaussian = gaussian.around(inner._replace(mean=shift))
+        curvature = np.linalg.solve(z @ z.T, z @ (back - forth)[:, is_sound].T)
+        (factor,), log_factor = _inverse_root((curvature + curvature.T + 2 * np.eye(size))[None] / 4)
+        shift = _DAMPING * factor @ (factor.T @ move)
+        gaussian = gaussian.around(Gaussian(shift, factor, np.linalg.inv(factor), log_factor))
         if move @ move / 2 < 2 * _LAST_CHANGE:
             break
     return gaussian
@@ -160,4 +160,4 @@ def _inverse_root(curvature: np.ndarray) -> tuple[np.ndarray, float]:
         widths = np.maximum(np.abs(values), _LEAST_CURVATURE) ** -0.5
         return (vectors * widths[:, None]) @ vectors.mT, np.log(widths).sum()
     root = np.linalg.cholesky(curvature)
-    return np.linalg.inv(root).mT, -np.log(np.linalg.diagonal(root)).sum()
+    return np.asarray(invert_lower(root)).mT, -np.log(np.linalg.diagonal(root)).sum()

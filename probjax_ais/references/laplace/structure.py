@@ -69,14 +69,21 @@ def outstanding(skews: np.ndarray) -> np.ndarray:
 
 
 def find_structure(
-    evaluate: Evaluate, points: list[np.ndarray], scales: np.ndarray, skews: np.ndarray
+    rng: np.random.Generator,
+    evaluate: Evaluate,
+    points: list[np.ndarray],
+    scales: np.ndarray,
+    skews: np.ndarray,
 ) -> Structure:
     """Make globals of the drivers, and of any few others that join the rest into one block.
 
     Two coordinates meet if moving one changes any bit of the other's score at one of `points`.
-    A driver meets many, and has one of the largest `skews` above 0.
+    A driver meets many, and has one of the largest `skews` above 0, and not by its own curve alone.
     """
     size = len(scales)
+    suspects = np.argsort(-skews)[: min(np.count_nonzero(skews), 2 * _MAX_DRIVERS)]
+    if not any(_is_bent_by_others(rng, evaluate, x, scales, i) for i in suspects for x in points):
+        return Structure.dense(size)
     meets, steps = np.eye(size, dtype=bool), np.hstack([np.diag(scales), np.zeros((size, 1))])
     for point in points:
         scores = evaluate(point[:, None] + steps).scores
@@ -101,6 +108,18 @@ def find_structure(
     # In a time series the few that meet all the states are the parameters, whatever their skew.
     count = min(np.sum(degrees > max(size / 3, _MIN_BLOCKS * np.median(degrees))), _MAX_DRIVERS)
     return Structure(order[:count], int(count), np.sort(order[count:])[None])
+
+
+def _is_bent_by_others(
+    rng: np.random.Generator, evaluate: Evaluate, point: np.ndarray, scales: np.ndarray, row: int
+) -> bool:
+    """Whether one coordinate's score is other than linear in the rest."""
+    offsets = scales[:, None] * rng.standard_normal((len(point), _NUM_PAIRS - 1))
+    offsets[row] = 0
+    columns = point[:, None] + np.hstack([offsets, -offsets, 0 * offsets[:, :1]])
+    scores = scales[row] * evaluate(columns).scores[row]
+    even = scores[:-1].reshape(2, -1).mean(axis=0) - scores[-1]
+    return not np.mean(even**2) < _MIN_SQUARED_SKEW / 4
 
 
 def drivers_given(

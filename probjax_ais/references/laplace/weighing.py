@@ -26,6 +26,11 @@ class Basin(NamedTuple):
     root: np.ndarray
     rows: np.ndarray
 
+    @classmethod
+    def of(cls, gaussian: Gaussian) -> "Basin":
+        """Return that in which all the coordinates vary."""
+        return cls(gaussian.mean, gaussian.root, np.arange(len(gaussian.mean)))
+
 
 class Approximation(NamedTuple):
     """A reference, and its divergence from the target as its own draws show it.
