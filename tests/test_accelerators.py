@@ -9,6 +9,7 @@ import pytest
 
 import probjax_ais as pa
 from tests.helpers import KEY, normal_prior
+from tests.ssm.exact import GAPS, SEEN, TRACK, TRACKING, tracking_posterior
 
 pytestmark = pytest.mark.extended
 INPUTS, VP = np.random.default_rng(0).normal(size=(20, 3)).astype("f4"), pa.VPNoiseSchedule()
@@ -88,3 +89,19 @@ def test_a_precision_that_the_user_sets_is_kept():
     with jax.default_matmul_precision("default"):
         text = jax.jit(JOBS["waste-free"]).lower(KEY).as_text()
     assert "dot_general" in text and "HIGHEST" not in text
+
+
+def test_populations_grow_on_an_accelerator_unless_the_model_is_dear(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+
+    def size_of_infer(loglikelihood, **options):
+        fit = jax.eval_shape(lambda: pa.infer(KEY, normal_prior, loglikelihood, draw, **options))
+        return fit.plan.num_particles
+
+    assert size_of_infer(regression) == 8192
+    assert size_of_infer(regression, max_evaluations=1e5) == 512
+    assert size_of_infer(lambda x: jnp.cos(x[0] * jnp.arange(1e5)).sum()) == 512
+
+    filtered = pa.ssm.filter(KEY, TRACKING, None, TRACK, inputs=GAPS, observed=SEEN)
+    assert len(filtered.state.particles) == 16_384
+    assert filtered.log_likelihood == pytest.approx(tracking_posterior(29)[0], abs=0.01)

@@ -24,6 +24,7 @@ def main(port, folder, rank):
     from benchmarks import mixture_prior
     from probjax_ais.io.store import Store
     from tests.helpers import KEY, interrupted, linear, normal_prior, observe_two
+    from tests.ssm import exact
 
     particles = np.random.default_rng(0).normal(size=(4096, 2)).astype("f4")
     kernel = pa.smc(normal_prior, observe_two, move=pa.random_walk())
@@ -53,6 +54,17 @@ def main(port, folder, rank):
     shared = process_allgather(whole.trace["particles"], tiled=True)[0]
     agrees = np.mean(np.isclose(shared, alone.particles, atol=1e-3))
     estimates = {"whole": float(whole.log_evidence), "resumed": float(resumed.log_evidence)}
+
+    levels = jax.device_put(np.ones(2, "f4"), jax.NamedSharding(mesh, jax.P()))
+    model = (
+        normal_prior,
+        lambda x: observe_two(levels * x),
+        lambda key: jax.random.normal(key, (2,)),
+    )
+    fit = pa.infer(KEY, *model, mesh=mesh)
+    options = {"inputs": exact.GAPS, "observed": exact.SEEN, "mesh": mesh}
+    filtered = pa.ssm.filter(KEY, exact.TRACKING, None, exact.TRACK, **options)
+    estimates |= {"infer": float(fit.log_evidence), "filter": float(filtered.log_likelihood)}
     print(json.dumps({**estimates, "step_agrees": agrees}), flush=True)
 
 

@@ -79,18 +79,6 @@ def spread[T](placement: Placement | None, tree: T) -> T:
     return jax.tree.map(put, tree)
 
 
-def replicate[T](tree: T) -> T:
-    """Give every device all of each array that Explicit axes divide, for code that must gather."""
-
-    def whole(leaf: Any) -> Any:
-        if not (isinstance(leaf, jax.Array) and any(jax.typeof(leaf).sharding.spec)):
-            return leaf
-        sharding: Any = (jax.typeof(leaf) if is_traced(leaf) else leaf).sharding
-        return jax.sharding.reshard(leaf, NamedSharding(sharding.mesh, P()))
-
-    return jax.tree.map(whole, tree)
-
-
 def find(tree: PyTree) -> Placement | None:
     """Return the placement that a state holds."""
     nodes = jax.tree.leaves(tree, is_leaf=lambda node: isinstance(node, Placement))

@@ -9,12 +9,14 @@ import dataclasses
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Primitive, set_current_trace, take_current_trace
 
+from probjax_ais._jax.explicit_axes import call_with_copies, is_divided, is_explicit, replicate
 from probjax_ais._jax.staging import Staged, stage
 from probjax_ais.core.packing import Code, UserCode, is_number, keep_order
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
@@ -63,7 +65,7 @@ class Signature(NamedTuple):
 class Slot(Code):
     """Stands for the user's object number `index`, inside a program that is being traced.
 
-    A function cannot close over arrays on Explicit axes, so any in the object travel as `arrays`.
+    Any arrays on Explicit axes among its leaves travel as `arrays`, and so change type with them.
     """
 
     arrays: list[jax.Array]
@@ -100,7 +102,14 @@ class Call(NamedTuple):
             jax.sharding.use_abstract_mesh(self.mesh),
             placement_context(self.placement),
         ):
-            return stage(call, self.arguments.types)
+            try:
+                staged = stage(call, self.arguments.types)
+                if not any(map(is_divided, staged.data)):
+                    return staged
+            except (ValueError, NotImplementedError):
+                if self.mesh.empty:  # Otherwise it may have met an array on Explicit axes.
+                    raise
+            return stage(partial(call_with_copies, call), self.arguments.types)
 
 
 @dataclasses.dataclass
@@ -147,7 +156,7 @@ class Recording:
             if is_known_scalar(value) and value in _SIMPLIFYING_VALUES:
                 self.assumed[source] = value
                 return value
-            return data_p.bind(aval=staged.program.invars[index].aval, source=source)
+            return replicate(data_p.bind(aval=staged.program.invars[index].aval, source=source))
 
         with set_current_trace(self.trace):
             return [input_for(*pair) for pair in enumerate(staged.data)]
@@ -185,7 +194,7 @@ def with_slots(tree: PyTree) -> tuple[PyTree, list[UserCode]]:
             return node
         if node not in codes:
             codes.append(node)
-        return Slot(list(filter(_is_explicit, jax.tree.leaves(node.unpack()))), codes.index(node))
+        return Slot(list(filter(is_explicit, jax.tree.leaves(node.unpack()))), codes.index(node))
 
     return jax.tree.map(replace, tree, is_leaf=_is_code_leaf), codes
 
@@ -209,13 +218,9 @@ def _is_code_leaf(node: Any) -> bool:
     return isinstance(node, Slot | UserCode)
 
 
-def _is_explicit(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array) and bool(jax.typeof(leaf).sharding.mesh.explicit_axes)
-
-
 def _with_arrays(code: UserCode, arrays: list[jax.Array]) -> UserCode:
     if not arrays:
         return code
-    old = filter(_is_explicit, jax.tree.leaves(code.unpack()))
+    old = filter(is_explicit, jax.tree.leaves(code.unpack()))
     new = dict(zip(map(id, old), arrays, strict=True))
     return UserCode(jax.tree.map(lambda x: new.get(id(x), x), keep_order(code.unpack())))

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from probjax_ais._jax.explicit_axes import replicate
 from probjax_ais.core import loop, placement, trials
 from probjax_ais.core.bar import Style
 from probjax_ais.core.packing import Methods
@@ -31,7 +32,7 @@ def run_with_checkpoints(
     def arguments_for(num_steps: int) -> dict[str, Any]:
         rows = {"args": job.args, "params_schedule": job.params_schedule}
         if num_steps < job.num_steps:
-            rows = jax.tree.map(lambda x: x[:num_steps], placement.replicate(rows))
+            rows = jax.tree.map(lambda x: x[:num_steps], replicate(rows))
         return arguments | rows
 
     call = Call("run", "num_steps", job.num_steps, arguments_for)

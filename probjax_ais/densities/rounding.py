@@ -19,7 +19,7 @@ from probjax_ais._jax.rewriting import calling, rewrite, rewrite_inside
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.densities.noisy import is_noisy
-from probjax_ais.population.particles import count, lower, map_particles, take, where
+from probjax_ais.population.particles import count, map_particles, take, where
 
 # In nats. With more, the density is not the user's, whatever the accuracy that was asked for.
 MAX_ROUNDING = 0.1
@@ -38,12 +38,13 @@ def evaluate_perturbed(
 
     A noisy one gives None: its last bits choose its noise, which the weights show anyway.
     """
-    program = jax.make_jaxpr(logdensity)(lower(particles))
-    if is_noisy(program.jaxpr):
-        return None
-    program = rewrite(program, partial(_perturb_if_telling, set(program.jaxpr.invars)))
 
-    def perturbed(position: PyTree) -> jax.Array:
+    def perturbed(position: PyTree) -> jax.Array | None:
+        # Traced here, since a program keeps the types that a mesh's axes had.
+        program = jax.make_jaxpr(logdensity)(position)
+        if is_noisy(program.jaxpr):
+            return None
+        program = rewrite(program, partial(_perturb_if_telling, set(program.jaxpr.invars)))
         return jaxpr_as_fun(program)(*jax.tree.leaves(position))[0]
 
     def neighbours(direction: float) -> PyTree:

@@ -1,12 +1,9 @@
 """`infer`: checks its arguments, calls the compiled procedure, and reports."""
 
-import contextlib
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any, Literal
 
 import jax
@@ -34,22 +31,22 @@ from probjax_ais.densities.density import LogDensity
 from probjax_ais.densities.unconstrained import Reference
 from probjax_ais.inference import driver, widening
 from probjax_ais.inference.advice import advice_for
+from probjax_ais.inference.cautions import warn_if_not_logged, warn_of_shortfalls
 from probjax_ais.inference.completing import completed_result
 from probjax_ais.inference.folder import Folder
 from probjax_ais.inference.importance.job import Goal, Job
 from probjax_ais.inference.importance.plan import ImportancePlan
 from probjax_ais.inference.mistakes import with_usage
 from probjax_ais.inference.plan import Plan
-from probjax_ais.inference.request import Request, examine
+from probjax_ais.inference.request import Request, examine, sized_for_device
 from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population.noise import words_of
 from probjax_ais.population.reweighting import rejects_nan
 
+NUM_PARTICLES = 512
 _SECONDS_BEFORE_BAR = 1.0
-# A warning belongs to the first frame outside the package and its decorators.
-_OURS = str(Path(__file__).parents[1]) + os.sep, contextlib.__file__.removesuffix(".py")
 
 
 @with_usage
@@ -67,7 +64,7 @@ def infer(
     move: Move | None = None,
     reference: Reference | None = None,
     plan: Plan | ImportancePlan | None = None,
-    num_particles: int = 512,
+    num_particles: int | None = None,
     batch_size: int | None = None,
     on_nan: Literal["raise", "reject"] = "raise",
     mesh: Mesh | None = None,
@@ -105,7 +102,8 @@ def infer(
             is clearly better.
         plan: The plan of an earlier result, to replay with no pilot. That is unbiased for Z.
             It overrides `tolerance`, `max_evaluations` and `num_particles`.
-        num_particles: The size of a pilot's population, and of each batch of runs.
+        num_particles: The size of a pilot's population, and of each batch of runs. By default
+            512; on a GPU or TPU, under a trace or on a mesh, up to 8,192 for a cheap model.
         batch_size: Evaluate the model at no more than this many particles at once. By
             default, as many as keep its largest array within 2**23 entries.
         on_nan: Whether a NaN likelihood near the posterior is a failure or counts as zero.
@@ -145,6 +143,7 @@ def infer(
         move=None if move is None else as_population_move(move),
         reference=None if reference is None else pack_reference(reference),
         num_particles=size,
+        may_grow=num_particles is None and plan is None and checkpoint is None,
         batch_size=check_batch_size(batch_size),
         reject_nan=np.bool_(rejects_nan(on_nan)),
     )
@@ -206,7 +205,7 @@ def infer(
         return result
     if throw:
         raise_failure(result, *[advice.external.constrain] if advice.external else [])
-    _warn(result, np.inf if plan else tolerance)
+    warn_of_shortfalls(result, np.inf if plan else tolerance)
     return result
 
 
@@ -242,6 +241,9 @@ def _solve(
 ) -> Inference:
     """Solve the problem in the precision that JAX is set to."""
     shapes = examine(request)
+    if place is not None or is_tracing():  # NumPy would gain nothing by a larger population.
+        request, shapes = sized_for_device(request, shapes, wishes.max_evaluations)
+        place = place and dataclasses.replace(place, size=request.num_particles)
     if job is not None and not shapes.profile.has_reverse_mode:
         from probjax_ais.inference import gradient_free
 
@@ -268,12 +270,16 @@ def _solve(
         result, state = infer_with_checkpoints(*folder, budget, config, state, begin, style)
     if is_tracing():
         return result
-    _warn_if_not_logged(result, state, shapes.num_terms)
+    lowest = (state.waiting or state.current).findings.lowest_loglikelihood
+    warn_if_not_logged(result, float(lowest), shapes.num_terms)
     return result if place else jax.device_put(result)
 
 
 def check_budget(
-    tolerance: float, max_evaluations: float, num_particles: int, plan: Plan | ImportancePlan | None
+    tolerance: float,
+    max_evaluations: float,
+    num_particles: int | None,
+    plan: Plan | ImportancePlan | None,
 ) -> int:
     """Refuse bad values of these arguments of `infer`, and return the size of a batch."""
     check_values(
@@ -281,7 +287,8 @@ def check_budget(
     )
     if plan is not None and not isinstance(plan, Plan | ImportancePlan):
         raise TypeError(f"plan must be the plan of an earlier result, but got {plan!r}.")
-    size = check_count("num_particles", num_particles, minimum=64)
+    size = NUM_PARTICLES if num_particles is None else num_particles
+    size = check_count("num_particles", size, minimum=64)
     size = plan.num_particles if isinstance(plan, Plan) else size
     least = 2 * size
     check_values(
@@ -308,31 +315,3 @@ def pack_reference(reference: Any) -> tuple[Any, Any]:
         pack_function("reference.logdensity", reference.logdensity),
         pack_function("reference.sample", reference.sample),
     )
-
-
-def _warn(result: Inference, tolerance: float) -> None:
-    if isinstance(result.plan, Plan) and result.plan.lacks_gradient:
-        warnings.warn(
-            "The model has no usable gradient (it is NaN, or JAX cannot differentiate it), so "
-            "infer moves by pcn, which is slower. Pass move=pcn() to choose that yourself.",
-            skip_file_prefixes=_OURS,
-        )
-    if float(result.log_evidence_stderr) > tolerance:
-        warnings.warn(
-            f"The standard error of log Z is {result.log_evidence_stderr:.2g}, above "
-            f"tolerance={tolerance:g}. The budget ran out, so raise max_evaluations; or, if "
-            "log Z is too large for its precision, use float64.",
-            skip_file_prefixes=_OURS,
-        )
-
-
-def _warn_if_not_logged(result: Inference, state: driver.State, num_terms: int) -> None:
-    """A likelihood that was not logged has every term within 0 to 1, at all draws of the prior."""
-    last = state.waiting or state.current
-    lowest, highest = float(last.findings.lowest_loglikelihood), result.loglikelihoods.max()
-    if not has_failed(result.status) and num_terms and 0 <= lowest <= float(highest) <= num_terms:
-        warnings.warn(
-            "loglikelihood was always between 0 and 1 a term, as a likelihood is before its log "
-            "is taken. It must return the logarithm: use logpdf or logpmf.",
-            skip_file_prefixes=_OURS,
-        )

@@ -14,6 +14,7 @@ from probjax_ais.core.status import Status, has_failed, if_estimate
 from probjax_ais.densities.rounding import MAX_ROUNDING
 from probjax_ais.inference import driver
 from probjax_ais.inference.advice import External
+from probjax_ais.inference.cautions import warn_if_not_logged
 from probjax_ais.inference.importance.calls import Calls
 from probjax_ais.inference.importance.conclusion import Outcome
 from probjax_ais.inference.importance.derived import stacked
@@ -50,6 +51,7 @@ def solve_external(
                 draws = target.sample_prior(job.rng(2), min(MAX_PRIOR_DRAWS, job.num_draws))
                 traits = Traits((None,), np.True_, draws, target.logprior(draws), np.False_)
                 result = dataclasses.replace(_result(outcome, 0.0), traits=traits)
+                warn_if_not_logged(result, outcome.lowest_loglikelihood, 1)
                 return _unless_unresolved(model, result)
             spent = outcome.num_calls
         before, calls = model.num_calls, Calls(target, np.inf)
@@ -82,14 +84,15 @@ def solve_jax(
     config, _ = driver.execute(None, driver.begin, job.words, request, Static(narrow), wishes)
     if has_failed(config.prior.status):
         return anneal(job.budget)  # It reports that at once.
-    found = driver.execute(None, _sample_jax, config, job._replace(budget=job.budget - _WIDTH))
+    left = job._replace(budget=job.budget - _WIDTH)
+    found = driver.execute(None, _sample_jax, config, left, shapes.num_terms)
     if isinstance(found, Inference):
         return dataclasses.replace(jax.device_put(found.without_plan()), plan=found.plan)
     result = anneal(job.budget - found)
     return dataclasses.replace(result, num_evaluations=result.num_evaluations + found)
 
 
-def _sample_jax(config: driver.Config, job: Job) -> Inference | int:
+def _sample_jax(config: driver.Config, job: Job, num_terms: int) -> Inference | int:
     """Return the result, or the calls that were spent in vain."""
     problem, tolerance = config.problem, job.goal.tolerance
     target, mass, mass_error = _as_target(problem), 0.0, 0.0
@@ -121,6 +124,7 @@ def _sample_jax(config: driver.Config, job: Job) -> Inference | int:
         particles=draws,
         offender=lower(as_particles(outcome.offender[None])),
     )
+    warn_if_not_logged(result, outcome.lowest_loglikelihood, num_terms)
     return driver.in_users_terms(config, result)
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from jax.sharding import Mesh
 from jax.tree_util import Partial
 
+from probjax_ais._jax.explicit_axes import replicate
 from probjax_ais.core import placement
 from probjax_ais.core.bar import Style
 from probjax_ais.core.checks import check_count, check_key, check_narrowing, is_tracing
@@ -27,7 +28,7 @@ from probjax_ais.densities.posterior import PosteriorPath
 from probjax_ais.densities.unconstrained import Reference
 from probjax_ais.inference import widening
 from probjax_ais.inference.advice import advice_for
-from probjax_ais.inference.api import check_budget, infer, pack_reference
+from probjax_ais.inference.api import NUM_PARTICLES, check_budget, infer, pack_reference
 from probjax_ais.inference.result import Inference
 from probjax_ais.io.carries import pace_with_checkpoints
 from probjax_ais.io.checkpoints import Call, Checkpoints, Probe
@@ -213,6 +214,8 @@ def map_problems(
     arguments |= {"sample_prior": sample_prior}
     if options.get("support") is None:
         options["support"] = advice_for(logprior, loglikelihood, sample_prior).support
+    # Many data sets keep a device busy by themselves.
+    options["num_particles"] = options.get("num_particles") or NUM_PARTICLES
     counts = tuple((name, options.pop(name)) for name in _COUNTS if name in options)
     size = count(datasets, "datasets")
     chunk_size = min(check_count("chunk_size", chunk_size), size) * getattr(mesh, "size", 1)
@@ -227,7 +230,7 @@ def map_problems(
             logprior=pack_function("logprior", logprior),
             loglikelihood=pack_function("loglikelihood", loglikelihood),
             sample_prior=pack_function("sample_prior", sample_prior),
-            datasets=placement.replicate(jax.tree.map(jnp.asarray, keep_order(datasets))),
+            datasets=replicate(jax.tree.map(jnp.asarray, keep_order(datasets))),
             counts=counts,
             options=Packed.of(_pack_options(options)),
             place=place,

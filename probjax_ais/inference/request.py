@@ -8,6 +8,7 @@ import jax
 from jax.typing import ArrayLike
 
 from probjax_ais._jax.arrays import as_float, xp
+from probjax_ais.core.checks import is_traced
 from probjax_ais.core.compilation import compiled
 from probjax_ais.core.explaining import describe, noting
 from probjax_ais.core.packing import Code, pack
@@ -25,6 +26,7 @@ from probjax_ais.moves.custom import custom_move
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population import particles as population
+from probjax_ais.population.batching import size_for_device
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
 
@@ -32,11 +34,16 @@ from probjax_ais.population.noise import Noise
 _MAX_BOUNDED_SIZE = 1024
 # A model that costs more than this for each coordinate gets so few draws that slow ones will do.
 _OPERATIONS_OF_DRAWING, _OVERHEAD_OF_DRAW = 100, 60
+# A hard model may need this many, whatever their size.
+_MIN_BATCHES = 10_000
 
 
 @pytree_dataclass
 class Request:
-    """The arguments of `infer` that describe the model and the shape of the work."""
+    """The arguments of `infer` that describe the model and the shape of the work.
+
+    If it `may_grow`, the device chooses `num_particles`.
+    """
 
     logprior: Code
     loglikelihood: Code
@@ -46,6 +53,7 @@ class Request:
     reference: tuple[Code, Code] | None
     reject_nan: ArrayLike
     num_particles: int = static()
+    may_grow: bool = static()
     batch_size: int | None = static()
     is_normalised: bool = static()
 
@@ -67,6 +75,17 @@ class Shapes(NamedTuple):
 def examine(request: Request) -> Shapes:
     """Refuse functions that do not fit together, and return their shapes."""
     return _examine(request).value
+
+
+def sized_for_device(request: Request, shapes: Shapes, budget: Any) -> tuple[Request, Shapes]:
+    """Enlarge the population to keep an accelerator busy, as far as the budget has room."""
+    size = size_for_device(request.num_particles, shapes.profile.num_operations)
+    while size > request.num_particles and (is_traced(budget) or _MIN_BATCHES * size > budget):
+        size //= 2
+    if size == request.num_particles or not request.may_grow:
+        return request, shapes
+    request = dataclasses.replace(request, num_particles=size)
+    return request, examine(request)
 
 
 def as_problem(request: Request, shapes: Shapes) -> Problem:

@@ -16,7 +16,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from probjax_ais.core import placement
+from probjax_ais._jax.explicit_axes import replicate
 from probjax_ais.core.status import Status, first_failure
 from probjax_ais.population import exchange, weights
 
@@ -90,7 +90,7 @@ def log_evidence_stderr(genealogy: Genealogy | None, log_weights: jax.Array) -> 
     """Return the standard error of log Z, for one population or a batch of them."""
     if genealogy is None:
         return jnp.full(log_weights.shape[:-1], jnp.nan, float)
-    genealogy, log_weights = placement.replicate((genealogy, log_weights))
+    genealogy, log_weights = replicate((genealogy, log_weights))
     if log_weights.ndim > 1:
         return jax.vmap(log_evidence_stderr)(genealogy, log_weights)
     variance = genealogy.weighed(log_weights, 1).variance

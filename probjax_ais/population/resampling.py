@@ -14,7 +14,7 @@ from probjax_ais._jax.arrays import (
     unless_on_host,
     xp,
 )
-from probjax_ais.core import placement
+from probjax_ais._jax.explicit_axes import replicate
 from probjax_ais.core.checks import check_count, check_key
 from probjax_ais.population import exchange, weights
 from probjax_ais.population.noise import fork
@@ -28,7 +28,7 @@ def _scheme(draw: Scheme) -> Callable[[jax.Array, ArrayLike, int], jax.Array]:
 
     @functools.wraps(draw)
     def checked(key: jax.Array, log_weights: ArrayLike, num_samples: int) -> jax.Array:
-        array = placement.replicate(xp.asarray(log_weights))
+        array = replicate(xp.asarray(log_weights))
         if array.ndim != 1 or array.size == 0:
             raise ValueError(f"log_weights must have shape (n,), but got {array.shape}.")
         array = array.astype(xp.result_type(array, xp.float32))

@@ -10,17 +10,21 @@ from jax.sharding import Mesh
 
 from probjax_ais.core.checks import check_key, is_traced
 from probjax_ais.core.compilation import compiled, one_snapshot
-from probjax_ais.core.pytrees import PyTree
+from probjax_ais.core.pytrees import PyTree, Static
 from probjax_ais.core.run import run
 from probjax_ais.core.status import InferenceError, Status, has_failed, or_else
 from probjax_ais.population import weights
+from probjax_ais.population.batching import cost_of, size_for_device
+from probjax_ais.population.particles import lower
 from probjax_ais.ssm import fitting
 from probjax_ais.ssm.kernel import failed_at, particle_filter
-from probjax_ais.ssm.model import Model, check_model
+from probjax_ais.ssm.model import Model, check_model, draw
 from probjax_ais.ssm.series import Series, as_arrays
 from probjax_ais.ssm.state import FilterInfo, FilterState
-from probjax_ais.ssm.step import PLAIN_THRESHOLD, TWISTED_THRESHOLD
+from probjax_ais.ssm.step import PLAIN_THRESHOLD, TWISTED_THRESHOLD, Scene
 from probjax_ais.ssm.twist import Twist
+
+NUM_PARTICLES = 1024
 
 
 class Filtering(NamedTuple):
@@ -56,7 +60,7 @@ def filter(
     *,
     inputs: PyTree = None,
     observed: PyTree = None,
-    num_particles: int = 1024,
+    num_particles: int | None = None,
     moments: bool = True,
     mesh: Mesh | None = None,
     progress: bool = False,
@@ -75,7 +79,8 @@ def filter(
         observations: With leaves of shape (T, ...).
         inputs: Covariates or gaps in time, with leaves of shape (T, ...).
         observed: Which observations exist: shape (T,), or that of the observations.
-        num_particles: The size of the population.
+        num_particles: The size of the population. By default 1,024; on a GPU or TPU and without
+            a checkpoint, up to 16,384 for a cheap model.
         moments: Whether to give `means` and `variances`. With a twist they take a second pass.
         mesh: Devices to share the population.
         progress: Whether to show a progress bar.
@@ -95,10 +100,10 @@ def filter(
     """
     series, kernel = Series.of(observations, inputs, observed), particle_filter(model)
     key, theta = check_key(key), as_arrays(theta)
-    state, found = (
-        kernel.init(key, theta, num_particles, mesh=mesh),
-        fit_if_possible(model, theta, series),
-    )
+    if num_particles is None:
+        num_particles = NUM_PARTICLES if checkpoint else _size_for_device(model, theta, series)
+    state = kernel.init(key, theta, num_particles, mesh=mesh)
+    found = fit_if_possible(model, theta, series)
 
     def one_pass(name: str, twists: Twist | None, threshold: Any) -> Any:
         kernel = particle_filter(model, resampling_threshold=threshold)
@@ -149,6 +154,24 @@ def fit_twist(
 def fit_if_possible(model: Model, theta: PyTree, series: Series) -> fitting.Fit | None:
     """Return the twists of a model that allows them."""
     return fitting.fit(model, theta, series) if fitting.can_twist(model, theta, series) else None
+
+
+def _size_for_device(model: Model, theta: PyTree, series: Series) -> int:
+    if size_for_device(NUM_PARTICLES, 1) == NUM_PARTICLES:  # A CPU is spared the trace.
+        return NUM_PARTICLES
+    return size_for_device(NUM_PARTICLES, _cost_of_step(model, theta, series).value)
+
+
+@compiled
+def _cost_of_step(model: Model, theta: PyTree, series: Series) -> Static:
+    """Return the operations for each particle."""
+    scene = Scene(model, theta, lower(series).filled(), jnp.array(False))
+
+    def step(key: jax.Array) -> jax.Array:
+        first = draw(model.initial, key, theta)
+        return scene.loglikelihood(draw(model.transition, key, theta, first, scene.row.inputs))
+
+    return Static(cost_of(step, jax.random.key(0))[1])
 
 
 def _threshold(is_twisted: jax.Array) -> Any:

@@ -17,7 +17,7 @@ from probjax_ais.population.particles import lower, take
 from probjax_ais.population.resampling import systematic
 from probjax_ais.ssm import model as calls
 from probjax_ais.ssm.conditional import choose
-from probjax_ais.ssm.filtering import filter
+from probjax_ais.ssm.filtering import NUM_PARTICLES, filter
 from probjax_ais.ssm.model import Model
 from probjax_ais.ssm.passes import Pass
 from probjax_ais.ssm.series import Series, as_arrays
@@ -35,7 +35,7 @@ def smooth(
     *,
     inputs: PyTree = None,
     observed: PyTree = None,
-    num_particles: int = 1024,
+    num_particles: int = NUM_PARTICLES,
     num_draws: int = 256,
 ) -> PyTree:
     """Draw paths given all the observations, with leaves of shape (num_draws, T, ...).

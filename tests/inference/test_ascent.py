@@ -11,6 +11,8 @@ import probjax_ais as pa
 from probjax_ais._jax.arrays import on_host
 from probjax_ais.inference import problem
 from probjax_ais.population.noise import Noise
+from probjax_ais.references.autoregression import Autoregression
+from probjax_ais.references.student import Gaussian, log_t_constant
 from tests.helpers import assert_identical, interrupted
 from tests.inference import hard_cases
 from tests.inference.hard_cases import standard
@@ -139,3 +141,41 @@ def test_the_best_peak_is_not_taken_for_the_whole(name, monkeypatch):
 def test_an_ascent_keeps_to_the_budget():
     result = pa.infer(KEY, *WALK[0], max_evaluations=8000, throw=False)
     assert result.num_evaluations <= 8000
+
+
+def skewed_pairs(count):
+    """Correlated pairs of log rates, each with a Poisson count. The evidence is a 2-d sum."""
+    y, root = np.array([0, 1]), np.array([[1.0, 0], [0.6, 0.8]])
+    z = np.stack(np.meshgrid(*[np.linspace(-7, 7, 281)] * 2), axis=-1)
+    logs = stats.norm.logpdf(z).sum(-1) + stats.poisson.logpmf(y, np.exp(z @ root.T - 1)).sum(-1)
+    model = (
+        lambda x: norm.logpdf(x @ np.linalg.inv(root).T).sum(),
+        lambda x: poisson.logpmf(y, jnp.exp(x - 1)).sum(),
+        lambda key: jax.random.normal(key, (count, 2)) @ root.T,
+    )
+    mean = np.tensordot(special.softmax(logs), z @ root.T, 2)
+    return model, count * (special.logsumexp(logs) + 2 * np.log(0.05)), mean
+
+
+def test_many_skewed_coordinates_need_no_annealing(tmp_path):
+    model, exact, mean = skewed_pairs(100)
+    result = pa.infer(KEY, *model)
+    assert_right(result, exact)
+    assert result.plan.num_steps == 0 and isinstance(conditional_of(result), Autoregression)
+    np.testing.assert_allclose(result.particles.mean(axis=(0, 1)), mean, atol=0.03)
+    pa.save(tmp_path, result)
+    assert_right(pa.infer(jax.random.key(1), *model, plan=pa.load(tmp_path).plan), exact)
+
+
+def test_an_autoregression_has_the_density_of_its_draws_and_its_gradient():
+    rng = np.random.default_rng(0)
+    root = np.tril(rng.normal(size=(3, 3)), -1) + np.eye(3)
+    frame = Gaussian(rng.normal(size=3), root, np.linalg.inv(root), 0.0)
+    law = Autoregression(frame, 0.1 * rng.normal(size=(3, 3, 3, 1)), log_t_constant(24, 3))
+    law = jax.tree.map(jnp.float32, law)
+    columns = jax.jit(lambda: law.draw(Noise.of(KEY, 100_000), 3))()
+    values, scores = jax.jit(law.evaluate)(columns)
+    ratios = np.exp(frame.scaled(np.log(0.7)).logdensities(columns) - values)
+    assert ratios.mean() == pytest.approx(1, abs=4 * float(ratios.std()) / len(ratios) ** 0.5)
+    slopes = jax.jit(jax.grad(lambda x: law.evaluate(x)[0].sum()))(columns[:, :100])
+    np.testing.assert_allclose(scores[:, :100], slopes, atol=1e-4, rtol=1e-4)

@@ -273,3 +273,15 @@ def test_bilby_finds_the_sampler(tmp_path, npool):
     assert result.posterior["b"].mean() == pytest.approx(1, abs=0.03)
     stored = bilby.read_in_result(outdir=str(tmp_path), label="label")
     assert (stored.sampler, stored.log_evidence) == ("probjax_ais", result.log_evidence)
+
+
+def test_a_replay_fails_on_nan_near_the_posterior():
+    prior = {"x": stats.norm(0, 10)}
+    plan = pa.infer(KEY, *from_numpy(observed, prior)).plan
+    model = from_numpy(lambda p: np.nan if p["x"] > 3 else observed(p), prior)
+    assert pa.infer(KEY, *model, plan=plan, throw=False).status == pa.Status.INVALID_DENSITY
+
+
+def test_a_likelihood_that_was_not_logged_gets_a_warning():
+    with pytest.warns(UserWarning, match="before its log"):
+        pa.infer(KEY, *from_numpy(lambda p: np.exp(observed(p)), NORMAL))

@@ -29,6 +29,7 @@ from tests.helpers import (
     normal_prior,
     observe_two,
 )
+from tests.ssm.exact import tracking_posterior
 
 pytestmark = pytest.mark.extended
 SIZE, VP = 4096, pa.VPNoiseSchedule()
@@ -154,7 +155,7 @@ def test_sizes_that_do_not_divide_are_refused():
         smc(move=pa.mala(), waste_free=4).init(KEY, PARTICLES[:16], mesh=mesh)
 
 
-def test_two_processes_share_a_run_and_its_checkpoint(tmp_path):
+def test_two_processes_share_runs_and_checkpoints(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -168,4 +169,29 @@ def test_two_processes_share_a_run_and_its_checkpoint(tmp_path):
     first, second = map(json.loads, outputs)
     assert first == second and first["resumed"] == first["whole"]
     assert abs(first["whole"] - 2 * G_LOG_Z) < 0.15 and first["step_agrees"] > 0.995
+    assert abs(first["infer"] - 2 * G_LOG_Z) < 0.15
+    assert first["filter"] == pytest.approx(tracking_posterior(29)[0], abs=0.01)
     assert pa.load(tmp_path / "result").state.particles.shape == (SIZE, 2)
+
+
+@pytest.mark.parametrize(
+    ("spec", "has_mesh", "is_jitted"),
+    [(P(), True, False), (P("a"), True, True), (P("a"), False, False)],
+)
+def test_a_model_may_close_over_arrays_on_explicit_axes(spec, has_mesh, is_jitted):
+    mesh, rows = mesh_of((2,), EXPLICIT), PARTICLES[-8:]
+
+    def log_evidence(rows, mesh=None):
+        def loglikelihood(x):
+            fits = jax.nn.log_sigmoid(rows @ x).sum()  # With a custom derivative.
+            return jax.lax.fori_loop(0, 2, lambda _, total: total + fits, 0 * fits)
+
+        kernel = pa.smc(normal_prior, loglikelihood, move=pa.mala(), num_mcmc_steps=1)
+        state = kernel.init(KEY, PARTICLES[:256], mesh=mesh)
+        return pa.run(
+            KEY, kernel, state, kernel.init_params(state), 4, args=(linear(4),)
+        ).log_evidence
+
+    job = partial(log_evidence, mesh=mesh if has_mesh else None)
+    found = (jax.jit(job) if is_jitted else job)(jax.device_put(rows, NamedSharding(mesh, spec)))
+    np.testing.assert_allclose(found, log_evidence(rows), atol=0.01)

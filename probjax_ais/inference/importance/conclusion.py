@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
         draws: Equally weighted.
         derived: Theirs, stacked.
         num_probes: Further calls, by which a checkpoint was recognised.
+        lowest_loglikelihood: In the first batch.
         offender: A point (d,) to blame for a failure.
         has_stalled: Whether annealing should take over.
     """
@@ -39,6 +40,7 @@ class Outcome(NamedTuple):
     num_calls: int
     num_probes: int
     nan_share: float
+    lowest_loglikelihood: float
     offender: np.ndarray
     has_stalled: bool
 
@@ -53,7 +55,7 @@ def find_invalid(state: State, rejects_nan: bool) -> np.ndarray | None:
     if state.mixture is None:
         is_nan = np.isnan(last.loglikelihoods)
         return last.points[np.argmax(is_nan)] if is_nan.mean() > _MAX_NAN_IN_PRIOR else None
-    if len(state.finals) < 2:
+    if len(state.finals) < min(2, state.num_rounds):  # A replay has one round.
         return None
     points, _, values, logs = Batch.joined(state.finals[-2:])
     is_nan = np.isnan(values)
@@ -92,6 +94,7 @@ def conclude(
         num_calls=calls.count,
         num_probes=calls.num_probes,
         nan_share=float(np.isnan(state.batches[0].loglikelihoods).mean()),
+        lowest_loglikelihood=float(state.batches[0].loglikelihoods.min()),
         offender=batch.points[0] if offender is None else offender,
         has_stalled=has_stalled(state),
     )

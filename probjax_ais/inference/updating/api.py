@@ -9,6 +9,7 @@ import jax.numpy as jnp
 
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import add_at, as_float, xp
+from probjax_ais._jax.explicit_axes import replicate
 from probjax_ais.core import placement
 from probjax_ais.core.checks import check_count, check_key, is_tracing
 from probjax_ais.core.compilation import compiled, one_snapshot
@@ -105,7 +106,7 @@ def _update(
     move: PopulationMove | None,
     options: Static,
 ) -> Inference:
-    result, layout = placement.replicate(result.without_plan()), Layout.of_any(result.particles)
+    result, layout = replicate(result.without_plan()), Layout.of_any(result.particles)
     is_local = all(getattr(x, "is_fully_addressable", True) for x in _concrete_leaves(result))
     with one_snapshot():
         models = tuple(

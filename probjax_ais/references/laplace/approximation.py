@@ -62,13 +62,13 @@ def approximate(
         plain = _plain(rng, evaluate, averaged, 8 * size, np.inf)
     if size == 1 or (plain and not plain.is_rough):
         return plain
-    skewed = _skewed(rng, evaluate, averaged) if gaussian and not is_small else None
     found = conditional(structure) if is_small and structure.num_drivers else None
     if gaussian and not (found and found.divergence < 1):
         structure = drivers_given(rng, evaluate, gaussian, skews)
         found = (conditional(structure) if structure.num_drivers else None) or found
-    tried = filter(None, (plain, skewed, found))
-    return min(tried, key=lambda x: (x.is_rough, x.divergence), default=None)
+    if gaussian and not (is_small or found):
+        found = _skewed(rng, evaluate, averaged)
+    return min(filter(None, (plain, found)), key=lambda x: (x.is_rough, x.divergence), default=None)
 
 
 def _laplace(evaluate: Evaluate, start: np.ndarray, scales: np.ndarray) -> Gaussian | None:

@@ -88,7 +88,9 @@ def average_over(
             break
         move, z = np.mean((forth + back)[:, is_sound], axis=1), z[:, is_sound]
         curvature = np.linalg.solve(z @ z.T, z @ (back - forth)[:, is_sound].T)
-        (factor,), log_factor = _inverse_root((curvature + curvature.T + 2 * np.eye(size))[None] / 4)
+        (factor,), log_factor = _inverse_root(
+            (curvature + curvature.T + 2 * np.eye(size))[None] / 4
+        )
         shift = _DAMPING * factor @ (factor.T @ move)
         gaussian = gaussian.around(Gaussian(shift, factor, np.linalg.inv(factor), log_factor))
         if move @ move / 2 < 2 * _LAST_CHANGE:

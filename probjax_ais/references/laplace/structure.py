@@ -81,9 +81,6 @@ def find_structure(
     A driver meets many, and has one of the largest `skews` above 0, and not by its own curve alone.
     """
     size = len(scales)
-    suspects = np.argsort(-skews)[: min(np.count_nonzero(skews), 2 * _MAX_DRIVERS)]
-    if not any(_is_bent_by_others(rng, evaluate, x, scales, i) for i in suspects for x in points):
-        return Structure.dense(size)
     meets, steps = np.eye(size, dtype=bool), np.hstack([np.diag(scales), np.zeros((size, 1))])
     for point in points:
         scores = evaluate(point[:, None] + steps).scores
@@ -93,6 +90,10 @@ def find_structure(
     merits = np.where(3 * degrees >= size, skews, 0)
     drivers = np.argsort(-merits)[: min(_MAX_DRIVERS, size // 3)]
     drivers = drivers[merits[drivers] > merits.max() / 40]
+    is_hub = degrees > max(size / 3, _MIN_BLOCKS * np.median(degrees))
+    if not any(_is_bent_by_others(rng, evaluate, x, scales, i) for i in drivers for x in points):
+        # Where all are skewed none stands out, but few meet all the rest.
+        drivers = np.flatnonzero(is_hub & (is_hub.sum() <= _MAX_DRIVERS))
     if not len(drivers):
         return Structure.dense(size)
     degrees[drivers] = np.inf
