@@ -123,3 +123,38 @@ def in_halves(run: Callable[[PyTree, Starts], Moved], params: PyTree, starts: St
     both = split(starts._replace(evaluation=None))._replace(evaluation=split(starts.evaluation, -1))
     moved = jax.lax.map(run_half, (xp.arange(2), both))
     return join(moved._replace(evaluation=None))._replace(evaluation=join(moved.evaluation, -1))
+
+
+def in_blocks(run: Callable[[Starts], Moved], starts: Starts, size: int) -> Moved:
+    """Call `run` for `size` chains at a time. Each has its own noise, so the result is the same."""
+    num_chains = len(starts.live)
+
+    @jax.jit  # Traced once, for the shapes and for the loop.
+    def run_from(first: jax.Array) -> Moved:
+        def cut(tree: PyTree, axis: int = 0) -> PyTree:
+            return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size, axis), tree)
+
+        block = cut(starts._replace(evaluation=None))
+        return run(block._replace(evaluation=cut(starts.evaluation, -1)))
+
+    def by_axis(change: Callable[..., jax.Array], *trees: Moved) -> Moved:
+        rows = jax.tree.map(partial(change, 0), *(x._replace(evaluation=None) for x in trees))
+        columns = jax.tree.map(partial(change, -1), *(x.evaluation for x in trees))
+        return rows._replace(evaluation=columns)
+
+    def make_room(axis: int, block: jax.Array) -> jax.Array:
+        shape = list(block.shape)
+        shape[axis] = shape[axis] // size * num_chains
+        return xp.zeros(shape, block.dtype)
+
+    def add_block(index: jax.Array, moved: Moved) -> Moved:
+        first = xp.minimum(index * size, num_chains - size)  # The last block may overlap.
+
+        def paste(axis: int, whole: jax.Array, block: jax.Array) -> jax.Array:
+            start = first * (block.shape[axis] // size)
+            return jax.lax.dynamic_update_slice_in_dim(whole, block, start, axis)
+
+        return by_axis(paste, moved, run_from(first))
+
+    room = by_axis(make_room, jax.eval_shape(run_from, xp.int32(0)))
+    return jax.lax.fori_loop(xp.int32(0), xp.int32(-(-num_chains // size)), add_block, room)

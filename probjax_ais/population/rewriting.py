@@ -14,7 +14,7 @@ from probjax_ais._jax.rewriting import calling, rewrite, rewrite_inside
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population import exchange
 from probjax_ais.population.batching import cached_batch_size
-from probjax_ais.population.fusion import MAX_UNROLLED_TERMS, unrolled_sum
+from probjax_ais.population.fusion import MAX_UNROLLED_TERMS, materialise, unrolled_sum
 from probjax_ais.population.particles import map_particles, num_coordinates
 
 
@@ -33,35 +33,49 @@ def map_model(
             return mapped(block)
         program, shapes = jax.make_jaxpr(mapped, return_shape=True)(block)
         leaves = jax.tree.leaves(block)
-        if is_gradient and batch_size is None:
-            count = leaves[0].shape[axis]
-            if faster := cached_batch_size(program.jaxpr, count, num_coordinates(block) // count):
-                return map_block(faster, block)
-        outputs = jaxpr_as_fun(rewrite(program, partial(_for_cpu, True)))(*leaves)
+        count = leaves[0].shape[axis]
+        size = num_coordinates(block) // count
+        may_be_faster = is_gradient and batch_size is None
+        if may_be_faster and (faster := cached_batch_size(program.jaxpr, count, size)):
+            return map_block(faster, block)
+        # Only a sum over coordinates is known to have the particles last in memory.
+        rule = partial(_for_cpu, size if axis == -1 else 0)
+        outputs = jaxpr_as_fun(rewrite(program, rule))(*leaves)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return exchange.map_blocks(partial(map_block, batch_size), particles, axis)
 
 
-def _for_cpu(unroll: bool, equation: JaxprEqn) -> JaxprEqn:
+def _for_cpu(max_rows: int | None, equation: JaxprEqn) -> JaxprEqn:
+    """Sums stay as they are if `max_rows` is None, as they do inside loops."""
     if equation.primitive is primitives.conv_general_dilated_p:
         return calling(equation, lambda x, kernel: _channels_last(x, kernel, **equation.params))
-    if equation.primitive is primitives.reduce_sum_p and unroll:
-        return _unroll(equation)
-    return rewrite_inside(
-        equation, partial(_for_cpu, unroll and equation.primitive is primitives.jit_p)
-    )
+    if equation.primitive is primitives.reduce_sum_p and max_rows is not None:
+        return _faster_sum(equation, max_rows)
+    inner = max_rows if equation.primitive is primitives.jit_p else None
+    return rewrite_inside(equation, partial(_for_cpu, inner))
 
 
-def _unroll(equation: JaxprEqn) -> JaxprEqn:
+def _faster_sum(equation: JaxprEqn, max_rows: int) -> JaxprEqn:
     """A sum of a few terms is a slow pass through memory; additions fuse with what feeds them."""
     operand: Any = equation.invars[0].aval
     axes = tuple(equation.params["axes"])
     num_terms = math.prod(operand.shape[axis] for axis in axes)
     # In half precision a plain sum may accumulate more accurately than additions do.
-    if not 1 < num_terms <= MAX_UNROLLED_TERMS or operand.dtype.itemsize < 4:
+    if num_terms <= 1 or operand.dtype.itemsize < 4:
         return equation
-    return calling(equation, lambda x: unrolled_sum(x, axes))
+    if num_terms <= MAX_UNROLLED_TERMS:
+        return calling(equation, lambda x: unrolled_sum(x, axes))
+    if num_terms <= max_rows and operand.ndim == len(axes) + 1:
+        return calling(equation, lambda x: _sum_of_rows(x, axes))
+    return equation
+
+
+@partial(jax.jit, static_argnums=1)
+def _sum_of_rows(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
+    """Arithmetic that is fused into a longer sum runs several times slower than by itself."""
+    leading = tuple(range(len(axes)))
+    return jax.lax.reduce_sum(materialise(jnp.moveaxis(array, axes, leading)), leading)
 
 
 def _channels_last(x: Any, kernel: Any, *, dimension_numbers: Any, **options: Any) -> jax.Array:

@@ -1,15 +1,24 @@
 """Moving a population at one temperature."""
 
 import dataclasses
+from functools import partial
 from typing import Any
 
-from probjax_ais._jax.arrays import xp
+import jax
+
+from probjax_ais._jax.arrays import is_host, xp
+from probjax_ais.core import placement
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.batch import Evaluation
 from probjax_ais.densities.paths import Target
 from probjax_ais.moves.ensemble import PopulationMove, Starts, Task
-from probjax_ais.moves.sweep import Moved, Patience, in_halves, sweep
+from probjax_ais.moves.sweep import Moved, Patience, in_blocks, in_halves, sweep
 from probjax_ais.population import cross_fitting
+from probjax_ais.population.particles import num_coordinates
+
+# A move has some ten arrays for each of these entries. A chain has a few beside its coordinates.
+_CACHED_ENTRIES, _ENTRIES_OF_CHAIN = 2**19, 2
+_MIN_BLOCKS, _MIN_BLOCK_SIZE = 3, 256
 
 
 @pytree_dataclass
@@ -61,6 +70,11 @@ class Mutation:
             return Moved(starts.particles, starts.evaluation, (no_rate, None), starts.live, none)
 
         def run(params: PyTree, starts: Starts) -> Moved:
+            size = self._block_size(starts)
+            whole = partial(run_all, params)
+            return whole(starts) if size is None else in_blocks(whole, starts, size)
+
+        def run_all(params: PyTree, starts: Starts) -> Moved:
             ensemble = self.move.ensemble(self._task(target), params, starts)
             return sweep(
                 ensemble,
@@ -74,6 +88,17 @@ class Mutation:
         return (
             in_halves(run, params, starts) if cross_fitting.differ(params) else run(params, starts)
         )
+
+    def _block_size(self, starts: Starts) -> int | None:
+        """Return how many chains fit a CPU's cache, if that is far from all and they never meet."""
+        are_apart = self.patience is None and not self.until_mixed and placement.current() is None
+        if not are_apart or is_host() or jax.default_backend() != "cpu":
+            return None
+        num_chains = len(starts.live)
+        each = num_coordinates(starts.particles) // num_chains + _ENTRIES_OF_CHAIN
+        num_blocks = num_chains * each * (1 + self.chain_length // 4) // _CACHED_ENTRIES
+        size = -(-num_chains // max(num_blocks, 1))
+        return size if num_blocks >= _MIN_BLOCKS and size >= _MIN_BLOCK_SIZE else None
 
     def _task(self, target: Target) -> Task:
         # Of all the states that waste-free chains keep, few start a chain again.

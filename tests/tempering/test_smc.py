@@ -1,5 +1,6 @@
 """The sampler's options, alone and together."""
 
+import dataclasses
 import functools
 
 import chex
@@ -12,6 +13,8 @@ from scipy import special
 
 import probjax_ais as pa
 from benchmarks import models
+from probjax_ais.core.pytrees import pytree_dataclass
+from probjax_ais.tempering.mutation import Mutation
 from tests.helpers import (
     G_LOG_Z,
     KEY,
@@ -297,3 +300,21 @@ def test_waste_free_error_bar_is_calibrated_though_chains_are_short():
     estimates, stderrs, lengths = estimate(keys, 0.1)
     assert lengths.max() < 8
     assert 0.85 < np.std(estimates) / np.sqrt(np.mean(stderrs**2)) < 1.2
+
+
+@pytest.mark.parametrize("options", [{"num_mcmc_steps": 2}, {"waste_free": 3}])
+def test_moving_in_blocks_changes_nothing(options):
+    kernel = pa.smc(normal_prior, observe_two, move=pa.mala(), **options)
+    state = kernel.init(KEY, np.random.default_rng(0).normal(size=(3 * 1001, 2)).astype("f4"))
+    params = kernel.init_params(state)
+    whole = kernel.step(KEY, state, params, 0.5)[0]
+    in_blocks = dataclasses.replace(kernel, mutation=InBlocks(**vars(kernel.mutation)))
+    found = in_blocks.step(KEY, state, params, 0.5)[0]
+    np.testing.assert_allclose(found.particles, whole.particles, atol=1e-5)
+    np.testing.assert_allclose(*(x.cache.evaluation.values for x in (found, whole)), atol=1e-4)
+
+
+@pytree_dataclass
+class InBlocks(Mutation):
+    def _block_size(self, starts):
+        return 400
