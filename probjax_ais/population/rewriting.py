@@ -17,6 +17,9 @@ from probjax_ais.population.batching import cached_batch_size
 from probjax_ais.population.fusion import MAX_UNROLLED_TERMS, materialise, unrolled_sum
 from probjax_ais.population.particles import map_particles, num_coordinates
 
+# A longer sum is faster with its arithmetic fused into it, and a shorter one without.
+_MAX_STORED_TERMS = 256
+
 
 def map_model(
     fn: Callable[[PyTree], Any],
@@ -38,25 +41,24 @@ def map_model(
         may_be_faster = is_gradient and batch_size is None
         if may_be_faster and (faster := cached_batch_size(program.jaxpr, count, size)):
             return map_block(faster, block)
-        # Only a sum over coordinates is known to have the particles last in memory.
-        rule = partial(_for_cpu, size if axis == -1 else 0)
+        rule = partial(_for_cpu, count if axis == -1 else 0)
         outputs = jaxpr_as_fun(rewrite(program, rule))(*leaves)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs)
 
     return exchange.map_blocks(partial(map_block, batch_size), particles, axis)
 
 
-def _for_cpu(max_rows: int | None, equation: JaxprEqn) -> JaxprEqn:
-    """Sums stay as they are if `max_rows` is None, as they do inside loops."""
+def _for_cpu(count: int | None, equation: JaxprEqn) -> JaxprEqn:
+    """`count` is that of the particles, if they come last. With None, as in loops, sums stay."""
     if equation.primitive is primitives.conv_general_dilated_p:
         return calling(equation, lambda x, kernel: _channels_last(x, kernel, **equation.params))
-    if equation.primitive is primitives.reduce_sum_p and max_rows is not None:
-        return _faster_sum(equation, max_rows)
-    inner = max_rows if equation.primitive is primitives.jit_p else None
+    if equation.primitive is primitives.reduce_sum_p and count is not None:
+        return _faster_sum(count, equation)
+    inner = count if equation.primitive is primitives.jit_p else None
     return rewrite_inside(equation, partial(_for_cpu, inner))
 
 
-def _faster_sum(equation: JaxprEqn, max_rows: int) -> JaxprEqn:
+def _faster_sum(count: int, equation: JaxprEqn) -> JaxprEqn:
     """A sum of a few terms is a slow pass through memory; additions fuse with what feeds them."""
     operand: Any = equation.invars[0].aval
     axes = tuple(equation.params["axes"])
@@ -64,18 +66,24 @@ def _faster_sum(equation: JaxprEqn, max_rows: int) -> JaxprEqn:
     # In half precision a plain sum may accumulate more accurately than additions do.
     if num_terms <= 1 or operand.dtype.itemsize < 4:
         return equation
+    ours = [axis for axis, size in enumerate(operand.shape) if size == count and axis not in axes]
+    if ours and (num_terms <= _MAX_STORED_TERMS or operand.ndim > 2):
+        return calling(equation, lambda x: _sum_with_last(x, axes, ours[-1]))
     if num_terms <= MAX_UNROLLED_TERMS:
         return calling(equation, lambda x: unrolled_sum(x, axes))
-    if num_terms <= max_rows and operand.ndim == len(axes) + 1:
-        return calling(equation, lambda x: _sum_of_rows(x, axes))
     return equation
 
 
-@partial(jax.jit, static_argnums=1)
-def _sum_of_rows(array: jax.Array, axes: tuple[int, ...]) -> jax.Array:
-    """Arithmetic that is fused into a longer sum runs several times slower than by itself."""
-    leading = tuple(range(len(axes)))
-    return jax.lax.reduce_sum(materialise(jnp.moveaxis(array, axes, leading)), leading)
+@partial(jax.jit, static_argnums=(1, 2))
+def _sum_with_last(array: jax.Array, axes: tuple[int, ...], last: int) -> jax.Array:
+    """`vmap` moves the particles to the front, where the model's short axes spoil vectorising."""
+    kept, leading = [x for x in range(array.ndim) if x not in axes], tuple(range(len(axes)))
+    array = jnp.transpose(array, [*axes, *(x for x in kept if x != last), last])
+    if math.prod(array.shape[: len(axes)]) <= MAX_UNROLLED_TERMS:
+        total = unrolled_sum(array, leading)
+    else:
+        total = jax.lax.reduce_sum(materialise(array), leading)
+    return jnp.moveaxis(total, -1, kept.index(last))
 
 
 def _channels_last(x: Any, kernel: Any, *, dimension_numbers: Any, **options: Any) -> jax.Array:

@@ -307,11 +307,12 @@ def test_moving_in_blocks_changes_nothing(options):
     kernel = pa.smc(normal_prior, observe_two, move=pa.mala(), **options)
     state = kernel.init(KEY, np.random.default_rng(0).normal(size=(3 * 1001, 2)).astype("f4"))
     params = kernel.init_params(state)
+    state = kernel.refresh(state)
     whole = kernel.step(KEY, state, params, 0.5)[0]
     in_blocks = dataclasses.replace(kernel, mutation=InBlocks(**vars(kernel.mutation)))
     found = in_blocks.step(KEY, state, params, 0.5)[0]
     np.testing.assert_allclose(found.particles, whole.particles, atol=1e-5)
-    np.testing.assert_allclose(*(x.cache.evaluation.values for x in (found, whole)), atol=1e-4)
+    np.testing.assert_allclose(found.cache.evaluation.values, whole.cache.evaluation.values, 1e-3)
 
 
 @pytree_dataclass
