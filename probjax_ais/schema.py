@@ -103,7 +103,7 @@ TYPES = {
         "inference.comparison:Comparison",
         "log_bayes_factor log_bayes_factor_stderr probability probability_stderr",
     ),
-    "map_carry": ("inference.many:_Solved", "num_done results"),
+    "map_carry": ("inference.datasets:_Solved", "num_done results"),
     # run
     "run_result": (
         "core.result:Result",

@@ -18,7 +18,7 @@ from probjax_ais.core.status import Status, first_failure, or_else
 from probjax_ais.densities.density import LogDensity
 from probjax_ais.moves.ensemble import Move, Starts
 from probjax_ais.population import weights
-from probjax_ais.population.noise import Noise
+from probjax_ais.population.noise import Noise, split
 from probjax_ais.population.particles import draw_many, map_particles, num_coordinates
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import ais
@@ -27,7 +27,7 @@ __all__ = ["InvarianceReport", "check_invariance"]
 
 _FALSE_ALARM_RATE = 1e-6
 _MIN_MOVED_SHARE = 0.01
-_MIN_CHAINS = 1000
+_MIN_CHAINS, _MAX_LANDMARKS = 1000, 1024
 _QUANTILES = 0.02, 0.1, 0.25, 0.5, 0.75, 0.9, 0.98
 # Coordinates are paired with this many that follow them, which keeps the work linear in d.
 _NUM_NEIGHBOURS = 4
@@ -134,7 +134,7 @@ def _follow(
     assert weighed.cache is not None
     target = kernel.path.at(weighed.temperature, weighed.cache.anchor)
     # Rejection, since a test on weighted chains would take rare heavy ones for a drift.
-    chance_key, key = jax.random.split(key)
+    chance_key, key = split(key)
     live = jax.random.bernoulli(chance_key, weights.relative(weighed.log_weights))
     # All in one sweep, as in a sampler's step, so that noise which a move reuses shows.
     chains = dataclasses.replace(kernel.mutation, num_moves=num_moves, keep_all=True)
@@ -165,7 +165,7 @@ def _judge(names: list[str], *tables: np.ndarray) -> InvarianceReport:
             "fault. Lower temperature, use less data, or raise num_chains."
         )
     # The chains that set the ranks are left out of the test, which keeps it exact.
-    num_landmarks = size // 20
+    num_landmarks = min(size // 20, _MAX_LANDMARKS)
     landmarks = tables[0][:, :num_landmarks]
     first, *later = (table[:, num_landmarks:] for table in tables)
     moved_share = np.any([rows[:-1] != first[:-1] for rows in later], axis=(0, 1)).mean()
@@ -193,9 +193,14 @@ def _judge(names: list[str], *tables: np.ndarray) -> InvarianceReport:
 
 def _ranks(landmarks: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Place each value among its row's landmarks, from -1/2 to 1/2, so that no tail is heavy."""
-    pairs = zip(np.sort(landmarks, axis=1), rows, strict=True)
-    places = [marks.searchsorted(row) + marks.searchsorted(row, "right") for marks, row in pairs]
-    return np.array(places) / (2 * landmarks.shape[1]) - 0.5
+
+    def place(marks: np.ndarray, row: np.ndarray) -> np.ndarray:
+        below = marks.searchsorted(row)
+        is_tied = marks.take(below, mode="clip") == row
+        up_to = marks.searchsorted(marks, "right").take(below, mode="clip")
+        return (below + np.where(is_tied, up_to, below)) / (2 * len(marks)) - 0.5
+
+    return np.array(list(map(place, np.sort(landmarks, axis=1), rows)))
 
 
 def _statistics(names: list[str], ranks: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:

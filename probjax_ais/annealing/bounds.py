@@ -14,6 +14,7 @@ from probjax_ais.core.compilation import compiled
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.core.run import run
 from probjax_ais.core.status import InferenceError, Status, has_failed, or_else
+from probjax_ais.population.noise import split
 from probjax_ais.population.particles import count
 from probjax_ais.tempering.kernel import Sampler
 
@@ -128,7 +129,7 @@ def _bound(
     both = jax.tree.map(
         lambda *pair: jnp.stack(pair), up, (*down, jax.tree.map(reversed_rows, params_schedule))
     )
-    means, stderrs, statuses = jax.lax.map(one_way, (jax.random.split(key), *both))
+    means, stderrs, statuses = jax.lax.map(one_way, (split(key), *both))
     status = or_else(*statuses)
     means, stderrs = (jnp.where(status == Status.OK, x, jnp.nan) for x in (means, stderrs))
     return Bounds(means[0], -means[1], stderrs[0], stderrs[1], status)

@@ -22,6 +22,7 @@ from probjax_ais.core.status import (
     or_else,
     unless_zero,
 )
+from probjax_ais.population.noise import split
 from probjax_ais.population.particles import count, draw_many
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.schedule import Schedule
@@ -121,25 +122,21 @@ def _optimize(
         temperatures = schedule.divide(size)
 
         def solve(key: jax.Array, *problem: PyTree) -> tuple[jax.Array, jax.Array]:
-            draw_key, run_key = jax.random.split(key)
+            draw_key, run_key = split(key)
             draws = draw_many(lambda key: sample_prior(key, *problem), draw_key, num_particles)
             return kernel.apply(_pilot, problem, run_key, draws, params, temperatures, size)
 
         if problems is None:
             statuses, divergences = (x[None] for x in solve(key))
         else:
-            statuses, divergences = jax.vmap(solve)(
-                jax.random.split(key, count(problems)), problems
-            )
+            statuses, divergences = jax.vmap(solve)(split(key, count(problems)), problems)
         return schedule.measured(temperatures, divergences), (
             statuses,
             jnp.isnan(divergences).all(),
         )
 
     first = Schedule.guess(max(num_steps, _FIRST_STEPS))
-    schedule, (statuses, was_blind) = jax.lax.scan(
-        play, first, (jax.random.split(key, num_rounds), sizes)
-    )
+    schedule, (statuses, was_blind) = jax.lax.scan(play, first, (split(key, num_rounds), sizes))
     # A pilot without weight only tells nothing.
     failures = unless_zero(statuses).ravel()
     nothing_seen = first_failure({Status.ZERO_WEIGHTS: was_blind.all()})

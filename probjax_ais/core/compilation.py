@@ -16,6 +16,7 @@ from typing import Any, NamedTuple, cast
 
 import jax
 import numpy as np
+from jax.custom_batching import sequential_vmap
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from probjax_ais._jax.arrays import (
@@ -112,8 +113,12 @@ def compiled[Function: Callable[..., Any]](
     donate_argnums: int | None = None,
     keep_unused: bool = False,
     effort: int | None = None,
+    in_turn: bool = False,
 ) -> Function:
-    """Compile a module-level function, whose arguments may hold `Code`; see `call_often`."""
+    """Compile a module-level function, whose arguments may hold `Code`; see `call_often`.
+
+    If `in_turn`, a CPU takes the members of a `vmap` one by one.
+    """
     fixed = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
     options = _Options(function, fixed, donate_argnums, keep_unused, effort)
 
@@ -129,6 +134,8 @@ def compiled[Function: Callable[..., Any]](
                 outer.jits[options] = jax.jit(functools.partial(function), static_argnums=fixed)
             return outer.jits[options](*args)
         run, inputs, codes = _prepare(options, args)
+        if in_turn and jax.default_backend() == "cpu":
+            run = sequential_vmap(run)
         return recording.without_slots(run(*inputs), codes) if codes else run(*inputs)
 
     return cast(Function, call)

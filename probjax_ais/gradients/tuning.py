@@ -14,6 +14,7 @@ from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.densities.density import LogDensity
 from probjax_ais.gradients.annealing import Annealing
 from probjax_ais.gradients.lower_bound import evidence_lower_bound
+from probjax_ais.population.noise import split
 
 # After an iteration in which a run diverged, of the log step sizes.
 _RETREAT = 0.1
@@ -112,7 +113,7 @@ def _tune(
         return carry, jnp.where(is_sound, -value, jnp.nan)
 
     first = annealing, call_method(optimizer, "init", annealing)
-    (annealing, _), bounds = jax.lax.scan(iterate, first, jax.random.split(key, num_iterations))
+    (annealing, _), bounds = jax.lax.scan(iterate, first, split(key, num_iterations))
     return Tuned(annealing, bounds)
 
 

@@ -118,12 +118,18 @@ def execute[T](place: Placement | None, phase: Callable[..., T], *args: Any, siz
 
     Its matrices have about `size` rows.
     """
-    if place is not None or is_tracing():
+    if place is not None:
         return placement.compile_at(place, phase, *args)
+    if is_tracing():
+        return _compile_in_turn(None, phase, *args)
     # BLAS threads spin while they wait, which can make the model's own several times slower.
     threads = 1 if size <= _MAX_SERIAL_SIZE else None
     with on_host(), thread_pools().limit(limits=threads, user_api="blas"):
         return phase(*args)
+
+
+# A batched program takes far longer to compile, and its members wait for each other.
+_compile_in_turn = compiled(placement.call_at, static_argnums=1, in_turn=True)
 
 
 @functools.cache

@@ -157,6 +157,11 @@ def fork(key: jax.Array, index: ArrayLike) -> jax.Array:
     return materialise(_hash(counters, ~second, first))
 
 
+def split(key: jax.Array, count: int = 2) -> jax.Array:
+    """Like `jax.random.split`, which takes XLA a tenth of a second to compile at each call."""
+    return Noise.of(key, count).keys(0)
+
+
 def to_normal(x: jax.Array) -> jax.Array:
     """Turn uniform draws from (-1, 1) into standard normal ones."""
     if x.dtype != xp.float32:

@@ -13,6 +13,7 @@ from probjax_ais._jax.arrays import (
 )
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.population import exchange
+from probjax_ais.population.noise import split
 
 
 def count(particles: PyTree, name: str = "particles") -> int:
@@ -34,7 +35,7 @@ def is_real(particles: PyTree) -> bool:
 
 def draw_many(sample: Callable[[jax.Array], PyTree], key: jax.Array, count: int) -> PyTree:
     """Call a user's sampler of one particle `count` times."""
-    draws = jax.vmap(sample)(jax.random.split(key, count))
+    draws = jax.vmap(sample)(split(key, count))
     return jax.tree.map(lambda leaf: xp.asarray(leaf, leaf.dtype), draws)  # Not weak.
 
 

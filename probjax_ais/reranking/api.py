@@ -22,6 +22,7 @@ from probjax_ais.core.packing import keep_order, pack_function
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
+from probjax_ais.population.noise import split
 from probjax_ais.population.particles import count
 from probjax_ais.reranking.certificate import MIN_EFFECTIVE_RUNS, Reranking, certify
 from probjax_ais.reranking.runs import Candidates
@@ -143,7 +144,7 @@ def _rerank(
     alpha: float,
     num_bootstrap: int,
 ) -> Reranking:
-    run_key, bootstrap_key = jax.random.split(key)
+    run_key, bootstrap_key = split(key)
     log_sizes = jnp.broadcast_to(log_sizes, (count(classes.candidates),))
     runs = classes.play(run_key, jnp.isneginf(log_sizes))
     return certify(bootstrap_key, runs, log_sizes, fallback, alpha, num_bootstrap)

@@ -16,6 +16,7 @@ from probjax_ais.core.status import Status, first_failure, or_else, unless_zero
 from probjax_ais.densities.density import nan_as_zero, scalar
 from probjax_ais.moves.ensemble import PopulationMove
 from probjax_ais.population import weights
+from probjax_ais.population.noise import fork, split
 from probjax_ais.population.particles import count, draw_many, take
 from probjax_ais.tempering.kernel import Sampler
 from probjax_ais.tempering.samplers import ais
@@ -69,9 +70,7 @@ class Candidates:
             # Under vmap, an input that has finished must not keep the others waiting.
             num_steps = num_steps * (num_left > 0)
             temperatures = schedule.divide(num_steps)
-            new, divergences = self._send(
-                jax.random.fold_in(key, index), params, temperatures, num_steps
-            )
+            new, divergences = self._send(fork(key, index), params, temperatures, num_steps)
             new = new._replace(statuses=or_else(old.statuses, new.statuses))
             counts = (
                 ~is_empty & (new.statuses == Status.OK) & weights.is_live(new.log_weights).any(1)
@@ -111,9 +110,7 @@ class Candidates:
         self, key: jax.Array, params: PyTree, temperatures: jax.Array, num_steps: jax.Array
     ) -> tuple[Runs, jax.Array]:
         def solve(index: jax.Array, candidate: PyTree) -> tuple[Runs, jax.Array]:
-            draw_key, run_key = jax.random.split(
-                key if self.shares_noise else jax.random.fold_in(key, index)
-            )
+            draw_key, run_key = split(key if self.shares_noise else fork(key, index))
             sampler, draws = self._set_up(draw_key, candidate)
             state, divergences = anneal(run_key, sampler, draws, params, temperatures, num_steps)
             status = unless_zero(state.status)
@@ -137,7 +134,7 @@ class Candidates:
 
     def _first_params(self, key: jax.Array) -> PyTree:
         """Take the scales from draws of the first class that no round uses."""
-        sampler, draws = self._set_up(jax.random.fold_in(key, 2**31 - 1), take(self.candidates, 0))
+        sampler, draws = self._set_up(fork(key, 2**31 - 1), take(self.candidates, 0))
         return sampler.init_params(sampler.init(key, draws), **self.move.rough_overrides(draws))
 
 
