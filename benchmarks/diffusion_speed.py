@@ -39,7 +39,10 @@ def overhead(name: str, model: Any, weights: Any, size: int, num_steps: int) -> 
         sampler = pa.diffusion_smc(guide, times)
         state = sampler.init(KEY, size)
         ours = partial(pa.run, KEY, sampler, state, weights, num_steps, throw=False)
-        cells = ratio(ours, partial(bare, use_gradient, weights, state.particles))
+        floor = partial(bare, use_gradient, weights, state.particles)
+        jitted = jax.jit(lambda *args, kernel=sampler: pa.run(KEY, kernel, *args, num_steps))
+        plain = ratio(ours, floor, 2.0).split(" | ")[-1]
+        cells = f"{ratio(partial(jitted, state, weights), floor, 2.0)} | {plain}"
         print(f"| {name} | {size} | {'yes' if use_gradient else 'no'} | {cells} |", flush=True)
 
 

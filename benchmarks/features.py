@@ -4,12 +4,13 @@ The model is a robust regression, to which nothing was tuned.
 """
 
 import argparse
+import dataclasses
 import io
 import re
 import tempfile
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import blackjax
 import jax
@@ -20,20 +21,14 @@ import numpyro.distributions as dist
 from jax.scipy.stats import norm
 from jax.tree_util import Partial
 from matplotlib import pyplot
+from scipy import stats
 
 import probjax_ais as pa
-from benchmarks.timing import interleave, seconds
+from benchmarks.series_features import SeriesBench
+from benchmarks.timing import Job, interleave, seconds
 
 KEY = jax.random.key(0)
 NUM_STEPS = 10
-
-
-class Job(NamedTuple):
-    """A call, and what maps its output to another call to time beside it."""
-
-    call: Callable[[], Any]
-    beside: str = ""
-    floor: Callable[[Any], Callable[[], Any]] | None = None
 
 
 def logprior(w: jax.Array) -> jax.Array:
@@ -161,6 +156,21 @@ class Bench:
 
         return self._bare(call, lambda result: result.num_evaluations)
 
+    def from_numpy(self) -> Job:
+        x, y = (np.asarray(column, float) for column in self._data)
+        model = pa.interop.from_numpy(
+            lambda w: -2.5 * np.log1p((y - x @ w) ** 2 / 4).sum(), [stats.norm()] * self._size
+        )
+        call = partial(pa.infer, KEY, *model)
+        return self._bare(call, lambda result: result.num_evaluations, False, 32)
+
+    def noisy(self) -> Job:
+        def estimate(key: jax.Array, w: jax.Array) -> jax.Array:
+            return self._likelihood(w) + jax.random.normal(key) / 2 - 1 / 8
+
+        call = partial(pa.infer, KEY, logprior, pa.noisy(estimate), self._draw)
+        return self._bare(call, lambda result: result.num_evaluations, False, 32)
+
     def prior(self) -> Job:
         def call() -> pa.Result:
             return self._smc(pa.hmc(4), None, pa.prior(dist.Normal(jnp.zeros(self._size)))[0])
@@ -258,11 +268,22 @@ class Bench:
         return Job(call)
 
     def to_arviz(self) -> Job:
-        return Job(lambda result=self._ran: pa.interop.to_arviz(result))
+        model = pa.interop.from_numpyro(in_numpyro, *self._data)
+        groups = dict.fromkeys(("log_likelihood", "prior", "posterior_predictive"), True)
+        return Job(partial(pa.interop.to_arviz, pa.infer(KEY, *model), model, key=KEY, **groups))
 
     def plot(self) -> Job:
         def call(result: pa.Result = self._ran) -> None:
             pa.plot.stages(result).savefig(io.BytesIO())
+            pyplot.close("all")
+
+        return Job(call)
+
+    def corner(self) -> Job:
+        shown = dataclasses.replace(self._fitted, particles=self._fitted.particles[:, :10])
+
+        def call(result: pa.Inference = shown) -> None:
+            pa.plot.corner(result).savefig(io.BytesIO())
             pyplot.close("all")
 
         return Job(call)
@@ -280,11 +301,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("pattern", nargs="?", default="", help="selects features by name")
     pattern = parser.parse_args().pattern
-    benches = Bench(50, 5, 512), Bench(2000, 30, 4096)
+    pairs = (Bench(50, 5, 512), Bench(2000, 30, 4096)), (SeriesBench(50), SeriesBench(1000))
     print(
         "| Feature | Beside | Small: cold, s | Warm, s | Ratio | Large: cold, s | Warm, s | Ratio |"
     )
-    for name in vars(Bench):
+    for name, benches in ((name, pair) for pair in pairs for name in vars(type(pair[0]))):
         if not name.startswith("_") and re.search(pattern, name):
             jobs = [getattr(bench, name)() for bench in benches]
             print(f"| `{name}` | {jobs[0].beside} | {' | '.join(map(measure, jobs))} |", flush=True)

@@ -1,4 +1,4 @@
-"""Seconds to a given error in log Z: `infer` under `jit` against the best-tuned BlackJAX."""
+"""Seconds to a given error in log Z: `infer` against the best-tuned BlackJAX."""
 
 import argparse
 from collections.abc import Callable
@@ -68,7 +68,11 @@ def race(name: str, model: Model, num_seeds: int) -> tuple[float, float]:
         trials.append((screen(program, model, wanted, num_seeds), setting, program, compiling))
     _, setting, program, their_compiling = min(trials, key=lambda trial: trial[0])
 
-    ours, our_compiling, _ = compile_cold(partial(estimate, model, wanted), jax.random.key(0))
+    ours = partial(estimate, model, wanted)
+    if name == "pines":  # Only a plain call has an ascent. Its "compilation" is its first call.
+        our_compiling = seconds(ours, jax.random.key(0))[0]
+    else:
+        ours, our_compiling, _ = compile_cold(ours, jax.random.key(0))
     us, them = score([seeded(ours), seeded(program)], model, wanted, num_seeds)
     print(
         f"| {name} | {num_seeds} | {them.charged / us.charged:,.1f} "
@@ -89,7 +93,7 @@ def plot(results: dict[str, tuple[float, float]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     axes.hlines(list(results), ours, theirs, color="0.8", zorder=0)
-    axes.scatter(ours, list(results), label="infer, under jit")
+    axes.scatter(ours, list(results), label="infer")
     axes.scatter(theirs, list(results), label="BlackJAX, best of a grid", marker="s")
     for name, (us, them) in results.items():
         gain = f"{them / us:,.0f}x" + ", nominal" * (name in _NOMINAL)
@@ -109,7 +113,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="selects targets")
     parser.add_argument("--seeds", type=int, default=20)
-    parser.add_argument("--pines-seeds", type=int, default=20, help="each takes minutes")
+    parser.add_argument("--pines-seeds", type=int, default=20, help="each takes a minute")
     parser.add_argument("--plot", type=Path, help="an SVG file to write")
     options = parser.parse_args()
     print(

@@ -2,10 +2,18 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+
+
+class Job(NamedTuple):
+    """A call, and what maps its output to another call to time beside it."""
+
+    call: Callable[[], Any]
+    beside: str = ""
+    floor: Callable[[Any], Callable[[], Any]] | None = None
 
 
 def seconds(fn: Callable[..., Any], *args: Any) -> tuple[float, Any]:

@@ -15,6 +15,7 @@ from probjax_ais.interop.host_data import as_array
 from probjax_ais.interop.numpyro_handler import Site, Sites
 from probjax_ais.interop.numpyro_model import NumPyroModel
 from probjax_ais.interop.numpyro_sites import Values
+from probjax_ais.population.quick_gamma import with_quick_gamma
 
 type Arrays = dict[str, np.ndarray]
 
@@ -122,7 +123,7 @@ def _simulate(
     given: Values | None,
 ) -> Any:
     def one(key: jax.Array, particle: Values | None) -> Any:
-        return read(model.program.simulate(key, particle))
+        return with_quick_gamma(lambda key: read(model.program.simulate(key, particle)))(key)
 
     with jax.enable_x64(is_wide(like) or not is_narrow()):
         keys = jax.random.split(key, jax.tree.leaves(like)[0].shape[:2])

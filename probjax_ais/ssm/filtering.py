@@ -103,7 +103,7 @@ def filter(
     if num_particles is None:
         num_particles = NUM_PARTICLES if checkpoint else _size_for_device(model, theta, series)
     state = kernel.init(key, theta, num_particles, mesh=mesh)
-    found = fit_if_possible(model, theta, series)
+    found = fitting.fit_if_possible(model, theta, series)
 
     def one_pass(name: str, twists: Twist | None, threshold: Any) -> Any:
         kernel = particle_filter(model, resampling_threshold=threshold)
@@ -142,18 +142,12 @@ def fit_twist(
         ValueError: If the model cannot be twisted.
     """
     series = Series.of(observations, inputs, observed)
-    if (found := fit_if_possible(check_model(model), as_arrays(theta), series)) is None:
+    if (found := fitting.fit_if_possible(check_model(model), as_arrays(theta), series)) is None:
         raise ValueError(
             "A twist needs a state of one array, of up to 32 entries, with a Gaussian transition "
             "and an observation that JAX can differentiate."
         )
     return found.twists
-
-
-@compiled
-def fit_if_possible(model: Model, theta: PyTree, series: Series) -> fitting.Fit | None:
-    """Return the twists of a model that allows them."""
-    return fitting.fit(model, theta, series) if fitting.can_twist(model, theta, series) else None
 
 
 def _size_for_device(model: Model, theta: PyTree, series: Series) -> int:

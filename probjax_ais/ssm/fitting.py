@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from probjax_ais._jax.control import select
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.pytrees import PyTree
 from probjax_ais.densities.density import has_reverse_mode
 from probjax_ais.population.particles import draw_many, lower
@@ -70,6 +71,12 @@ class Fit(NamedTuple):
     lines: Linear
     is_usable: jax.Array
     is_exact: jax.Array
+
+
+@compiled
+def fit_if_possible(model: Model, theta: PyTree, series: Series) -> Fit | None:
+    """Return the twists of a model that allows them."""
+    return fit(model, theta, series) if can_twist(model, theta, series) else None
 
 
 def can_twist(model: Model, theta: PyTree, series: Series) -> bool:

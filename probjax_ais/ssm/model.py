@@ -1,6 +1,7 @@
 """A state-space model, and calls of its three functions."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from probjax_ais.core.packing import full_precision, pack_function
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass
 from probjax_ais.population.noise import Noise
 from probjax_ais.population.particles import count, map_particles
+from probjax_ais.population.quick_gamma import with_quick_gamma
 from probjax_ais.ssm import distributions
 from probjax_ais.ssm.distributions import Gaussian
 
@@ -108,7 +110,7 @@ def _apply(function: Any, use: Callable[..., Any], *args: PyTree) -> Any:
 
 
 def _draw(function: Any, key: jax.Array, args: PyTree) -> PyTree:
-    return distributions.draw(function(*args), key)
+    return with_quick_gamma(partial(distributions.draw, function(*args)))(key)
 
 
 def _logdensity(function: Any, value: PyTree, observed: PyTree, args: PyTree) -> jax.Array:

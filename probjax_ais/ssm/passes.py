@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from probjax_ais.core.compilation import compiled
 from probjax_ais.core.pytrees import PyTree, pytree_dataclass, static
 from probjax_ais.core.status import if_estimate
 from probjax_ais.population.noise import fork
@@ -53,11 +54,11 @@ class Pass:
         state = self.history(key, theta)[0]
         return if_estimate(state.status, state.log_evidence)
 
+    @compiled  # Traced once, for the estimate and for the paths.
     def history(self, key: jax.Array, theta: PyTree) -> tuple[FilterState, PyTree]:
         """Return the last state, and the particles, log weights and ancestors at each time."""
-        model, series, twists = self.model, jax.tree.map(jnp.asarray, self.series), None
-        if fitting.can_twist(model, theta, series):
-            twists = fitting.fit(model, theta, series).twists
+        model, series = self.model, jax.tree.map(jnp.asarray, self.series)
+        found = fitting.fit_if_possible(model, theta, series)
 
         def step(
             state: FilterState, row: tuple[Series, Twist | None]
@@ -66,4 +67,4 @@ class Pass:
             return new, (new.particles, new.log_weights, ancestors)
 
         first = first_state(key, model, theta, self.num_particles, has_genealogy=False)
-        return jax.lax.scan(step, first, (series, twists))
+        return jax.lax.scan(step, first, (series, found and found.twists))

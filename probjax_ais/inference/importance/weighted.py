@@ -53,7 +53,7 @@ def num_effective(weights: np.ndarray) -> float:
 
 
 def relative(log_weights: np.ndarray) -> np.ndarray:
-    """Return weights of which the largest is 1, unless all are 0."""
+    """Return weights of which the largest is 1, unless all are 0 or there are none."""
     return np.exp(log_weights - log_weights.max(initial=-1e300))
 
 
