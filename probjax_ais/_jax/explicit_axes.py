@@ -38,7 +38,7 @@ def replicate[T](tree: T) -> T:
 def call_with_copies(function: Callable[..., Any], *arrays: Any) -> Any:
     """Call `function`, as if all that it closes over were on every device."""
     program, shapes = _trace_off_mesh(function, list(map(_bare_type, arrays)))
-    return jax.tree.structure(shapes).unflatten(_evaluate(program, *arrays))
+    return jax.tree.unflatten(jax.tree.structure(shapes), _evaluate(program, *arrays))
 
 
 def _trace_off_mesh(function: Callable[..., Any], types: Sequence[Any]) -> tuple[Jaxpr, Any]:
@@ -93,7 +93,7 @@ def _push_forward(equation: JaxprEqn, primals: Any, tangents: Any) -> Any:
     types = tuple(x.aval for x in inner.invars)
     both = types, tuple(x.to_tangent_aval() for x in types)
     program, shapes = _trace_off_mesh(partial(jax.jvp, function), both)
-    return jax.tree.structure(shapes).unflatten(_evaluate(program, *primals, *tangents))
+    return jax.tree.unflatten(jax.tree.structure(shapes), _evaluate(program, *primals, *tangents))
 
 
 def _retraced(param: Any) -> Any:

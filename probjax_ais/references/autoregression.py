@@ -1,6 +1,6 @@
 """Many coordinates that are correlated like a Gaussian's, and each skewed by a term of its own."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
@@ -47,7 +47,7 @@ class Autoregression(NamedTuple):
         """Map standard draws, shape (d, n), to positions. Sweep k makes coordinate k exact."""
         bends, widths = skew.bend(z) - _MEAN_BEND, self._widths()
 
-        def sweep(carry: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        def sweep(carry: Any) -> Any:
             index, _, old, offsets = carry
             shifts, logs, skews = self._shapes(_features(offsets, old, *widths))
             new = shifts + xp.exp(logs) * (z + skews * bends)
