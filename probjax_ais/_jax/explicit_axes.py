@@ -99,6 +99,6 @@ def _push_forward(equation: JaxprEqn, primals: Any, tangents: Any) -> Any:
 def _retraced(param: Any) -> Any:
     if isinstance(param, Jaxpr):
         return jax.make_jaxpr(partial(_evaluate, param))(*map(_bare_type, param.invars))
-    if type(param) is tuple:
-        return tuple(map(_retraced, param))
+    if isinstance(param, tuple) and any(isinstance(x, Jaxpr) for x in param):
+        return getattr(param, "_make", tuple)(map(_retraced, param))
     return None if isinstance(param, NamedSharding) else param

@@ -26,6 +26,7 @@ from probjax_ais._jax.arrays import (
 from probjax_ais._jax.fingerprints import Identity
 from probjax_ais._jax.staging import Staged, trace
 from probjax_ais.core import recording
+from probjax_ais.core.derivatives import refuse_derivatives
 from probjax_ais.core.packing import UserCode, full_precision
 from probjax_ais.core.precision import is_narrow
 from probjax_ais.core.pytrees import PyTree, Static
@@ -120,7 +121,7 @@ def compiled[Function: Callable[..., Any]](
     If `in_turn`, a CPU takes the members of a `vmap` one by one.
     """
     fixed = (static_argnums,) if isinstance(static_argnums, int) else static_argnums
-    options = _Options(function, fixed, donate_argnums, keep_unused, effort)
+    options = _Options(function, fixed, donate_argnums, keep_unused, effort, in_turn)
 
     @functools.wraps(function)
     def call(*args: Any) -> Any:
@@ -134,8 +135,6 @@ def compiled[Function: Callable[..., Any]](
                 outer.jits[options] = jax.jit(functools.partial(function), static_argnums=fixed)
             return outer.jits[options](*args)
         run, inputs, codes = _prepare(options, args)
-        if in_turn and jax.default_backend() == "cpu":
-            run = sequential_vmap(run)
         return recording.without_slots(run(*inputs), codes) if codes else run(*inputs)
 
     return cast(Function, call)
@@ -175,6 +174,7 @@ class _Options(NamedTuple):
     donate_argnums: int | None = None
     keep_unused: bool = False
     effort: int | None = None
+    in_turn: bool = False
 
 
 def _prepare(
@@ -254,8 +254,9 @@ def _record(options: _Options, signature: Signature, stage: Callable[[Call], Sta
     function = _evaluator(options.function.__name__, program, outputs)
     if outputs.num_leaves:
         donated = _numbers_of(signature.fill([0] * len(signature.types)), options.donate_argnums)
+        is_in_turn = options.in_turn and jax.default_backend() == "cpu"
         function = jax.jit(
-            function,
+            _in_turn(function) if is_in_turn else function,
             donate_argnums=donated,
             keep_unused=options.keep_unused,
             compiler_options=None if options.effort is None else {_EFFORT: options.effort},
@@ -278,6 +279,11 @@ def _evaluator(name: str, program: Jaxpr, outputs: Any) -> Callable[..., Any]:
 
     evaluate.__name__ = evaluate.__qualname__ = name
     return evaluate
+
+
+def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
+    mapped = sequential_vmap(jax.jit(function))  # It has no reverse mode, and would not say why.
+    return functools.wraps(function)(lambda *inputs: mapped(*refuse_derivatives(inputs)))
 
 
 def _count_equations(program: Jaxpr, seen: set[Jaxpr]) -> int:

@@ -56,11 +56,12 @@ def evaluate_perturbed(
     return map_particles(perturbed, where(is_even, neighbours(0), neighbours(2)), batch_size)
 
 
-def rounding_error(values: jax.Array, perturbed: jax.Array | None) -> jax.Array:
+def rounding_error(terms: tuple[jax.Array, ...], perturbed: jax.Array | None) -> jax.Array:
     """Return the typical error of a log density, from both evaluations at its own draws."""
+    values, largest = sum(terms[1:], terms[0]), xp.max(xp.abs(xp.stack(terms)), axis=0)
     perturbed = values if perturbed is None else perturbed
-    # Two flips may cancel, but no value is finer than its own last bit.
-    errors = xp.maximum(xp.abs(perturbed - values), xp.finfo(values.dtype).eps * xp.abs(values))
+    # Two flips may cancel, but no sum is finer than the last bit of its largest term.
+    errors = xp.maximum(xp.abs(perturbed - values), xp.finfo(values.dtype).eps * largest)
     errors = xp.where(xp.isfinite(values), xp.fmin(errors, 1), 0)
     return _REAL_ERROR * xp.sqrt(xp.mean(errors**2))
 
@@ -77,7 +78,7 @@ def judge_rounding(
     heaviest = jnp.argmax(take(log_weights, groups.ravel()).reshape(groups.shape), axis=1)
     few = take(particles, (groups[:, 0] + heaviest) % size)
     values = map_particles(logdensity, few, batch_size)
-    error = rounding_error(values, evaluate_perturbed(logdensity, few, batch_size))
+    error = rounding_error((values,), evaluate_perturbed(logdensity, few, batch_size))
     return first_failure({Status.PRECISION_LOST: error > MAX_ROUNDING})
 
 

@@ -270,8 +270,9 @@ def _solve(
         result, state = infer_with_checkpoints(*folder, budget, config, state, begin, style)
     if is_tracing():
         return result
-    lowest = (state.waiting or state.current).findings.lowest_loglikelihood
-    warn_if_not_logged(result, float(lowest), shapes.num_terms)
+    if wishes.plan is None:  # A replay makes no draws of the prior.
+        lowest = (state.waiting or state.current).findings.lowest_loglikelihood
+        warn_if_not_logged(result, float(lowest), shapes.num_terms)
     return result if place else jax.device_put(result)
 
 

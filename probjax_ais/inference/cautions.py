@@ -33,7 +33,7 @@ def warn_of_shortfalls(result: Inference, tolerance: float) -> None:
 def warn_if_not_logged(result: Inference, lowest: float, num_terms: int) -> None:
     """A likelihood that was not logged has every term within 0 to 1, at all draws of the prior."""
     highest = result.loglikelihoods.max()
-    if not has_failed(result.status) and num_terms and 0 <= lowest <= float(highest) <= num_terms:
+    if not has_failed(result.status) and num_terms and 0 <= lowest < float(highest) <= num_terms:
         warnings.warn(
             "loglikelihood was always between 0 and 1 a term, as a likelihood is before its log "
             "is taken. It must return the logarithm: use logpdf or logpmf.",

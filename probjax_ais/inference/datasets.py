@@ -86,13 +86,17 @@ class Batch:
         return exchange.map_blocks(solve, (indices, take(self.datasets, indices)), 0)
 
     def calls_host(self) -> bool:
-        """Whether the model runs Python code, which may not be safe in threads."""
+        """Whether a user's Python code may run, which need not be safe in threads."""
+        move, reference = map(self.options.unpack().get, ("move", "reference"))
 
         def densities(key: jax.Array) -> Any:
             position = self.sample_prior(key)
-            return self.logprior(position), self.loglikelihood(take(self.datasets, 0), position)
+            own = reference and reference.logdensity(reference.sample(key))
+            dataset = take(self.datasets, 0)
+            return self.logprior(position), self.loglikelihood(dataset, position), own
 
-        return "callback" in str(jax.make_jaxpr(densities)(self.key))
+        is_users = move is not None and not move.is_built_in
+        return is_users or "callback" in str(jax.make_jaxpr(densities)(self.key))
 
     def start(self) -> _Solved:
         """Return room for the results."""

@@ -190,7 +190,7 @@ class Model:
         draws, loglikelihoods = take((draws, loglikelihoods), places)
         call = partial(call_often, _perturbed, effort=0) if is_host() else _perturbed
         logpriors, perturbed = call(self.inside or self, self.on_path(draws))
-        return rounding_error(logpriors + loglikelihoods, perturbed)
+        return rounding_error((logpriors, loglikelihoods), perturbed)
 
     def unresolved_mass(self, draws: PyTree, count: int) -> jax.Array:
         """Guess the share of the posterior that lies too near a bound for floating point."""

@@ -63,7 +63,9 @@ def solve(
     def judge(key: jax.Array, state: Estimation) -> Estimation:
         # 4. The estimate is checked against the earlier rounds, and for rounding.
         state = review.note_findings(problem, goal, state)
-        state = review.measure_rounding(problem, state.is_at(Stage.EXPLORE, Stage.FINAL), state)
+        may_be_last = state.runs.weights.is_trusted & ~state.is_at(Stage.DONE)
+        is_wanted = state.is_at(Stage.EXPLORE, Stage.FINAL) | may_be_last
+        state = review.measure_rounding(problem, is_wanted, state)
         if problem.allows_references:
             state = _when(state.is_at(Stage.EXPLORE), partial(review.pool_prior_runs, key), state)
         # 5. Once, a search looks for modes that no run has visited.

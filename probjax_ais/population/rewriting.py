@@ -18,7 +18,7 @@ from probjax_ais.population.fusion import MAX_UNROLLED_TERMS, materialise, unrol
 from probjax_ais.population.particles import map_particles, num_coordinates
 
 # A longer sum is faster with its arithmetic fused into it, and a shorter one without.
-_MAX_STORED_TERMS = 256
+_MAX_STORED_TERMS, _MAX_STORED_ENTRIES = 256, 2**23
 
 
 def map_model(
@@ -67,7 +67,8 @@ def _faster_sum(count: int, equation: JaxprEqn) -> JaxprEqn:
     if num_terms <= 1 or operand.dtype.itemsize < 4:
         return equation
     ours = [axis for axis, size in enumerate(operand.shape) if size == count and axis not in axes]
-    if ours and (num_terms <= _MAX_STORED_TERMS or operand.ndim > 2):
+    is_stored = num_terms <= _MAX_STORED_TERMS or operand.ndim > 2
+    if ours and is_stored and operand.size <= _MAX_STORED_ENTRIES:
         return calling(equation, lambda x: _sum_with_last(x, axes, ours[-1]))
     if num_terms <= MAX_UNROLLED_TERMS:
         return calling(equation, lambda x: unrolled_sum(x, axes))

@@ -92,6 +92,7 @@ class Mutation:
     def _block_size(self, starts: Starts) -> int | None:
         """Return how many chains fit a CPU's cache, if that is far from all and they never meet."""
         are_apart = self.patience is None and not self.until_mixed and placement.current() is None
+        are_apart &= self.move.is_built_in  # Any other may need a live chain to stand in.
         if not are_apart or is_host() or jax.default_backend() != "cpu":
             return None
         num_chains = len(starts.live)

@@ -344,7 +344,7 @@ def test_the_host_and_a_compiled_program_return_the_same_types():
 
 @pytest.mark.extended
 def test_infinite_evidence_gets_no_error_bar():
-    for seed in range(8):
+    for seed in range(40):  # A few runs settle where rounding makes a peak.
         result = _compiled(list(CASES).index("infinite evidence"), jax.random.key(seed), None, 2e6)
         assert result.status != pa.Status.OK
 

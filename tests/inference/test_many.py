@@ -4,10 +4,11 @@ from functools import partial
 
 import jax
 import numpy as np
+import pytest
 from jax.scipy.stats import norm
 
 import probjax_ais as pa
-from tests.helpers import KEY, assert_identical, interrupted
+from tests.helpers import KEY, assert_identical, compilations, interrupted
 
 
 def reading(data, x):
@@ -43,3 +44,19 @@ def test_a_model_that_insists_on_float32_keeps_its_statuses():
     offsets = np.array([0.0, 1e8])
     results = pa.map_problems(KEY, norm.logpdf, loglikelihood, jax.random.normal, offsets)
     assert results.status.tolist() == [pa.Status.OK, pa.Status.PRECISION_LOST]
+
+
+@pytest.mark.extended
+def test_a_vmap_of_infer_compiles_once_and_refuses_a_derivative():
+    def fit(y):
+        return pa.infer(
+            KEY, norm.logpdf, lambda x: norm.logpdf(y, x), jax.random.normal
+        ).log_evidence
+
+    data = np.array([0.0, 2.0], "f4")
+    np.testing.assert_allclose(jax.vmap(fit)(data), norm.logpdf(data, 0, 2**0.5), atol=0.15)
+    with compilations() as names:
+        jax.vmap(fit)(data + 1)
+    assert names == []
+    with pytest.raises(TypeError, match="evidence_gradient"):
+        jax.grad(fit)(1.0)

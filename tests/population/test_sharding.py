@@ -183,7 +183,8 @@ def test_a_model_may_close_over_arrays_on_explicit_axes(spec, has_mesh, is_jitte
 
     def log_evidence(rows, mesh=None):
         def loglikelihood(x):
-            fits = jax.nn.log_sigmoid(rows @ x).sum()  # With a custom derivative.
+            shrunk = jnp.linalg.solve(jnp.eye(2) + jnp.square(rows).mean(axis=0), x)
+            fits = jax.nn.log_sigmoid(rows @ shrunk).sum()  # Both have custom derivatives.
             return jax.lax.fori_loop(0, 2, lambda _, total: total + fits, 0 * fits)
 
         kernel = pa.smc(normal_prior, loglikelihood, move=pa.mala(), num_mcmc_steps=1)

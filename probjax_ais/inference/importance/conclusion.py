@@ -27,7 +27,7 @@ class Outcome(NamedTuple):
         draws: Equally weighted.
         derived: Theirs, stacked.
         num_probes: Further calls, by which a checkpoint was recognised.
-        lowest_loglikelihood: In the first batch.
+        lowest_loglikelihood: At the first draws of the prior; -inf if there were none.
         offender: A point (d,) to blame for a failure.
         has_stalled: Whether annealing should take over.
     """
@@ -84,6 +84,7 @@ def conclude(
     logs = np.clip(batch.log_weights(1, state.floor), -1e300, 1e300)
     key = rng.integers(2**32, size=2, dtype=np.uint32)
     chosen = rng.permutation(systematic(key, logs, num_draws))
+    is_replay = len(state.batches) == 1 and state.window.proposals[0] is not None
     derived = [entry for entries in state.derived[-count:] for entry in entries]
     return Outcome(
         status=status,
@@ -94,7 +95,7 @@ def conclude(
         num_calls=calls.count,
         num_probes=calls.num_probes,
         nan_share=float(np.isnan(state.batches[0].loglikelihoods).mean()),
-        lowest_loglikelihood=float(state.batches[0].loglikelihoods.min()),
+        lowest_loglikelihood=-np.inf if is_replay else float(state.batches[0].loglikelihoods.min()),
         offender=batch.points[0] if offender is None else offender,
         has_stalled=has_stalled(state),
     )

@@ -63,3 +63,8 @@ class FlowMixture(NamedTuple):
             scouts.append(flow.reaching(data))
         shares = np.concatenate([(1 - share) * self.shares, share * self.shares])
         return FlowMixture((*self.flows, *scouts), shares)
+
+    def without_scouts(self) -> "FlowMixture":
+        """Undo `with_scouts`."""
+        count = len(self.flows) // 2
+        return FlowMixture(self.flows[:count], self.shares[:count] / self.shares[:count].sum())

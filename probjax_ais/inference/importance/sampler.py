@@ -76,7 +76,8 @@ def _is_over(job: Job, state: State) -> bool:
 def _replay(rng: np.random.Generator, calls: Calls, plan: ImportancePlan) -> State:
     batch, derived = calls.draw(rng, plan.proposal, int(plan.num_runs))
     window = Window((plan.proposal,), batch.logproposals[None])
-    return State(1, (batch,), window, plan.proposal, 1.0, float(plan.floor), derived=(derived,))
+    fitted = plan.proposal and plan.proposal.without_scouts()
+    return State(1, (batch,), window, fitted, 1.0, float(plan.floor), derived=(derived,))
 
 
 def _write(job: Job, state: State, calls: Calls, path: Any) -> None:
