@@ -111,7 +111,10 @@ class Bench:
 
     @cached_property
     def _ran(self) -> pa.Result:
-        return self._smc(pa.mala(), collect=("temperature", "ess"), throw=False)
+        kernel = pa.smc(logprior, self._likelihood, move=pa.hmc(4), target_ess=0.5)
+        state, options = kernel.init(KEY, self._draws), {"collect": ("temperature", "ess")}
+        params, adaptor = kernel.init_params(state), kernel.default_adaptation()
+        return pa.run(KEY, kernel, state, params, 100, adaptor=adaptor, **options)
 
     def hmc(self) -> Job:
         return self._move(pa.hmc(4), 4, True)
@@ -173,7 +176,8 @@ class Bench:
 
     def prior(self) -> Job:
         def call() -> pa.Result:
-            return self._smc(pa.hmc(4), None, pa.prior(dist.Normal(jnp.zeros(self._size)))[0])
+            logprior, _ = pa.prior(dist.Normal(jnp.zeros(self._size)))
+            return self._smc(pa.hmc(4), None, logprior, throw=False)
 
         return self._bare(call, self._count * (1 + 8 * NUM_STEPS))
 
