@@ -38,14 +38,13 @@ from probjax_ais.inference.importance.job import Goal, Job
 from probjax_ais.inference.importance.plan import ImportancePlan
 from probjax_ais.inference.mistakes import with_usage
 from probjax_ais.inference.plan import Plan
-from probjax_ais.inference.request import Request, examine, sized_for_device
+from probjax_ais.inference.request import NUM_PARTICLES, Request, examine, sized_for_device
 from probjax_ais.inference.result import Inference, raise_failure
 from probjax_ais.moves.ensemble import Move
 from probjax_ais.moves.mapped import as_population_move
 from probjax_ais.population.noise import words_of
 from probjax_ais.population.reweighting import rejects_nan
 
-NUM_PARTICLES = 512
 _SECONDS_BEFORE_BAR = 1.0
 
 

@@ -24,8 +24,9 @@ from probjax_ais.densities.density import LogDensity
 from probjax_ais.densities.unconstrained import Reference
 from probjax_ais.inference import widening
 from probjax_ais.inference.advice import advice_for
-from probjax_ais.inference.api import NUM_PARTICLES, check_budget, infer, pack_reference
+from probjax_ais.inference.api import check_budget, infer, pack_reference
 from probjax_ais.inference.datasets import Batch, solve_all
+from probjax_ais.inference.request import NUM_PARTICLES
 from probjax_ais.inference.result import Inference
 from probjax_ais.io.checkpoints import Call, Checkpoints
 from probjax_ais.io.store import Directory

@@ -30,6 +30,7 @@ from probjax_ais.population.batching import size_for_device
 from probjax_ais.population.layout import Layout
 from probjax_ais.population.noise import Noise
 
+NUM_PARTICLES = 512
 # Looking for bounds takes time in the square of the number of coordinates.
 _MAX_BOUNDED_SIZE = 1024
 # A model that costs more than this for each coordinate gets so few draws that slow ones will do.
@@ -79,10 +80,12 @@ def examine(request: Request) -> Shapes:
 
 def sized_for_device(request: Request, shapes: Shapes, budget: Any) -> tuple[Request, Shapes]:
     """Enlarge the population to keep an accelerator busy, as far as the budget has room."""
+    if not request.may_grow or is_traced(budget):
+        return request, shapes
     size = size_for_device(request.num_particles, shapes.profile.num_operations)
-    while size > request.num_particles and (is_traced(budget) or _MIN_BATCHES * size > budget):
+    while size > request.num_particles and _MIN_BATCHES * size > budget:
         size //= 2
-    if size == request.num_particles or not request.may_grow:
+    if size == request.num_particles:
         return request, shapes
     request = dataclasses.replace(request, num_particles=size)
     return request, examine(request)

@@ -191,6 +191,10 @@ class Estimation(NamedTuple):
             }
         )
 
+    def has_lost_precision(self, goal: Goal) -> jax.Array:
+        """Whether rounding moves the log posterior too far for any estimate to stand."""
+        return self.findings.rounding > xp.minimum(goal.tolerance / 2, MAX_ROUNDING)
+
     def verdict(self, goal: Goal) -> jax.Array:
         """Return the status that the last round's estimate deserves."""
         weights, health = self.runs.weights, self.runs.health
@@ -201,10 +205,9 @@ class Estimation(NamedTuple):
             }
         )
         doubt = xp.where(weights.is_informative, self.doubt(goal), xp.int32(Status.OK))
-        limit = xp.minimum(goal.tolerance / 2, MAX_ROUNDING)
         sure = first_failure(
             {
-                Status.PRECISION_LOST: self.findings.rounding > limit,
+                Status.PRECISION_LOST: self.has_lost_precision(goal),
                 Status.UNEXPLORED: self.lacks_modes,
             }
         )

@@ -109,20 +109,12 @@ def sweep(
 
 def in_halves(run: Callable[[PyTree, Starts], Moved], params: PyTree, starts: Starts) -> Moved:
     """Call `run` for each half of the chains in turn, with the params for that half."""
-    num_chains = len(starts.live)
-
-    def split(tree: PyTree, axis: int = 0) -> PyTree:
-        return jax.tree.map(partial(cross_fitting.split, axis=axis), tree)
-
-    def join(tree: PyTree, axis: int = 0) -> PyTree:
-        return jax.tree.map(partial(cross_fitting.join, num_chains=num_chains, axis=axis), tree)
 
     def run_half(inputs: tuple[jax.Array, Starts]) -> Moved:
         return run(cross_fitting.params_for(params, inputs[0]), inputs[1])
 
-    both = split(starts._replace(evaluation=None))._replace(evaluation=split(starts.evaluation, -1))
-    moved = jax.lax.map(run_half, (xp.arange(2), both))
-    return join(moved._replace(evaluation=None))._replace(evaluation=join(moved.evaluation, -1))
+    moved = jax.lax.map(run_half, (xp.arange(2), _along_chains(cross_fitting.split, starts)))
+    return _along_chains(partial(cross_fitting.join, num_chains=len(starts.live)), moved)
 
 
 def in_blocks(run: Callable[[Starts], Moved], starts: Starts, size: int) -> Moved:
@@ -131,18 +123,10 @@ def in_blocks(run: Callable[[Starts], Moved], starts: Starts, size: int) -> Move
 
     @jax.jit  # Traced once, for the shapes and for the loop.
     def run_from(first: jax.Array) -> Moved:
-        def cut(tree: PyTree, axis: int = 0) -> PyTree:
-            return jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, first, size, axis), tree)
+        cut = partial(jax.lax.dynamic_slice_in_dim, start_index=first, slice_size=size)
+        return run(_along_chains(cut, starts))
 
-        block = cut(starts._replace(evaluation=None))
-        return run(block._replace(evaluation=cut(starts.evaluation, -1)))
-
-    def by_axis(change: Callable[..., jax.Array], *trees: Moved) -> Moved:
-        rows = jax.tree.map(partial(change, 0), *(x._replace(evaluation=None) for x in trees))
-        columns = jax.tree.map(partial(change, -1), *(x.evaluation for x in trees))
-        return rows._replace(evaluation=columns)
-
-    def make_room(axis: int, block: jax.Array) -> jax.Array:
+    def make_room(block: jax.Array, axis: int) -> jax.Array:
         shape = list(block.shape)
         shape[axis] = shape[axis] // size * num_chains
         return xp.zeros(shape, block.dtype)
@@ -150,11 +134,18 @@ def in_blocks(run: Callable[[Starts], Moved], starts: Starts, size: int) -> Move
     def add_block(index: jax.Array, moved: Moved) -> Moved:
         first = xp.minimum(index * size, num_chains - size)  # The last block may overlap.
 
-        def paste(axis: int, whole: jax.Array, block: jax.Array) -> jax.Array:
+        def paste(whole: jax.Array, block: jax.Array, axis: int) -> jax.Array:
             start = first * (block.shape[axis] // size)
             return jax.lax.dynamic_update_slice_in_dim(whole, block, start, axis)
 
-        return by_axis(paste, moved, run_from(first))
+        return _along_chains(paste, moved, run_from(first))
 
-    room = by_axis(make_room, jax.eval_shape(run_from, xp.int32(0)))
+    room = _along_chains(make_room, jax.eval_shape(run_from, xp.int32(0)))
     return jax.lax.fori_loop(xp.int32(0), xp.int32(-(-num_chains // size)), add_block, room)
+
+
+def _along_chains(change: Callable[..., jax.Array], *trees: Starts | Moved) -> PyTree:
+    """Map over leaves, with the `axis` of their chains: last in the evaluation, and else first."""
+    rows = jax.tree.map(partial(change, axis=0), *(x._replace(evaluation=None) for x in trees))
+    columns = jax.tree.map(partial(change, axis=-1), *(x.evaluation for x in trees))
+    return rows._replace(evaluation=columns)

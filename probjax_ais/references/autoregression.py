@@ -6,9 +6,9 @@ import jax
 
 from probjax_ais._jax import control
 from probjax_ais._jax.arrays import as_float, product, xp
-from probjax_ais.population.noise import GAMMA_ROWS, Noise
+from probjax_ais.population.noise import Noise
 from probjax_ais.references import skew
-from probjax_ais.references.conditional import DEGREES_PER_LOCAL
+from probjax_ais.references.conditional import DEGREES_PER_LOCAL, standard_locals
 from probjax_ais.references.student import Gaussian
 
 # In standard deviations of a prediction: where its features level off.
@@ -39,9 +39,7 @@ class Autoregression(NamedTuple):
 
     def draw(self, noise: Noise, size: int) -> jax.Array:
         """Return independent draws, shape (d, n)."""
-        halves = as_float(DEGREES_PER_LOCAL * size / 2)
-        normals = noise.skip(GAMMA_ROWS).normal(size, self.coefficients.dtype)
-        return self.place(normals * xp.sqrt(halves / noise.gamma(halves)))
+        return self.place(standard_locals(noise, size, self.coefficients.dtype))
 
     def place(self, z: jax.Array) -> jax.Array:
         """Map standard draws, shape (d, n), to positions. Sweep k makes coordinate k exact."""

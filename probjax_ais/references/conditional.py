@@ -58,9 +58,7 @@ class Conditional(NamedTuple):
 
     def draw(self, noise: Noise, size: int) -> jax.Array:
         """Return independent draws, shape (d, n)."""
-        own, halves = noise.fork(_SPARE_ROWS), as_float(DEGREES_PER_LOCAL * len(self.means) / 2)
-        normals = own.skip(GAMMA_ROWS).normal(len(self.means), self.means.dtype)
-        z = normals * xp.sqrt(halves / own.gamma(halves))
+        z = standard_locals(noise.fork(_SPARE_ROWS), len(self.means), self.means.dtype)
         return self.place(self.marginal.draw(noise), self._in_blocks(z), size)
 
     def place(self, u: jax.Array, z: jax.Array, size: int) -> jax.Array:
@@ -158,6 +156,12 @@ class Conditional(NamedTuple):
         in_first, in_second = xp.sum(table * second[:, None], 0)[1:], xp.sum(table * first, 1)[1:]
         for_drivers = xp.sum(in_second[:end].reshape(slopes.shape) * slopes, axis=0)
         return xp.concatenate([for_drivers + in_first * slopes[-1], in_second[end:]])
+
+
+def standard_locals(noise: Noise, count: int, dtype: Any) -> jax.Array:
+    """Draw from the t law of this many standardised locals, shape (count, n)."""
+    halves = as_float(DEGREES_PER_LOCAL * count / 2)
+    return noise.skip(GAMMA_ROWS).normal(count, dtype) * xp.sqrt(halves / noise.gamma(halves))
 
 
 def transformed(matrices: Any, entries: Any) -> jax.Array:

@@ -37,7 +37,12 @@ class Gaussian(NamedTuple):
     def of(cls, columns: jax.Array, weights: jax.Array, fallback: jax.Array) -> "Gaussian":
         """Return the law with the moments of weighted points; see `moments.covariance`."""
         covariance = moments.covariance(columns, weights, fallback)
-        return cls(moments.mean(columns, weights), *_factor(covariance))
+        return cls.with_moments(moments.mean(columns, weights), covariance)
+
+    @classmethod
+    def with_moments(cls, mean: jax.Array, covariance: jax.Array) -> "Gaussian":
+        """Return the law that has these, with a lower triangular root."""
+        return cls(mean, *_factor(covariance))
 
     def place(self, whitened: jax.Array) -> jax.Array:
         """Map (d, n) values of z to positions."""

@@ -9,6 +9,7 @@ from probjax_ais.core.status import Status
 from probjax_ais.inference.importance.calls import Calls
 from probjax_ais.inference.importance.derived import stacked
 from probjax_ais.inference.importance.estimate import Estimate
+from probjax_ais.inference.importance.job import Job
 from probjax_ais.inference.importance.plan import ImportancePlan
 from probjax_ais.inference.importance.rounds import has_stalled
 from probjax_ais.inference.importance.state import State
@@ -27,7 +28,7 @@ class Outcome(NamedTuple):
         draws: Equally weighted.
         derived: Theirs, stacked.
         num_probes: Further calls, by which a checkpoint was recognised.
-        lowest_loglikelihood: At the first draws of the prior; -inf if there were none.
+        lowest_loglikelihood: At the first draws of the prior; -inf in a replay.
         offender: A point (d,) to blame for a failure.
         has_stalled: Whether annealing should take over.
     """
@@ -45,17 +46,17 @@ class Outcome(NamedTuple):
     has_stalled: bool
 
 
-def find_invalid(state: State, rejects_nan: bool) -> np.ndarray | None:
+def find_invalid(state: State, job: Job) -> np.ndarray | None:
     """Return a point whose likelihood is +inf, or is NaN where that may matter."""
     last = state.batches[-1]
     if (last.loglikelihoods == np.inf).any():
         return last.points[np.argmax(last.loglikelihoods == np.inf)]
-    if rejects_nan or not np.isnan(last.loglikelihoods).any():
+    if job.rejects_nan or not np.isnan(last.loglikelihoods).any():
         return None
     if state.mixture is None:
         is_nan = np.isnan(last.loglikelihoods)
         return last.points[np.argmax(is_nan)] if is_nan.mean() > _MAX_NAN_IN_PRIOR else None
-    if len(state.finals) < min(2, state.num_rounds):  # A replay has one round.
+    if len(state.finals) < 2 and job.plan is None:
         return None
     points, _, values, logs = Batch.joined(state.finals[-2:])
     is_nan = np.isnan(values)
@@ -64,17 +65,10 @@ def find_invalid(state: State, rejects_nan: bool) -> np.ndarray | None:
     return points[is_nan][np.argmax(cores)] if is_near else None
 
 
-def conclude(
-    rng: np.random.Generator,
-    state: State,
-    estimate: Estimate | None,
-    num_draws: int,
-    rejects_nan: bool,
-    calls: Calls,
-) -> Outcome:
+def conclude(job: Job, state: State, estimate: Estimate | None, calls: Calls) -> Outcome:
     """Resample the estimate's draws, or those of the last batch if there is no estimate."""
     moments, count = estimate or Estimate.of(state, 1)
-    batch, offender = Batch.joined(state.batches[-count:]), find_invalid(state, rejects_nan)
+    batch, offender = Batch.joined(state.batches[-count:]), find_invalid(state, job)
     if offender is not None:
         status = Status.INVALID_DENSITY
     elif state.mixture is None and not moments.total > 0:
@@ -82,9 +76,10 @@ def conclude(
     else:
         status = Status.OK if estimate and moments.is_trusted else Status.HEAVY_TAILS
     logs = np.clip(batch.log_weights(1, state.floor), -1e300, 1e300)
+    rng = job.rng(1)
     key = rng.integers(2**32, size=2, dtype=np.uint32)
-    chosen = rng.permutation(systematic(key, logs, num_draws))
-    is_replay = len(state.batches) == 1 and state.window.proposals[0] is not None
+    chosen = rng.permutation(systematic(key, logs, job.num_draws))
+    first = state.batches[0].loglikelihoods
     derived = [entry for entries in state.derived[-count:] for entry in entries]
     return Outcome(
         status=status,
@@ -94,8 +89,8 @@ def conclude(
         plan=ImportancePlan(state.window.proposals[-1], len(logs), state.floor),
         num_calls=calls.count,
         num_probes=calls.num_probes,
-        nan_share=float(np.isnan(state.batches[0].loglikelihoods).mean()),
-        lowest_loglikelihood=-np.inf if is_replay else float(state.batches[0].loglikelihoods.min()),
+        nan_share=float(np.isnan(first).mean()),
+        lowest_loglikelihood=float(first.min()) if job.plan is None else -np.inf,
         offender=batch.points[0] if offender is None else offender,
         has_stalled=has_stalled(state),
     )

@@ -7,6 +7,7 @@ import numpy as np
 from probjax_ais.core.bar import Style
 from probjax_ais.inference.folder import Folder
 from probjax_ais.inference.importance.plan import ImportancePlan
+from probjax_ais.inference.request import NUM_PARTICLES
 
 
 class Goal(NamedTuple):
@@ -18,7 +19,7 @@ class Goal(NamedTuple):
 
     def num_fitted(self, size: int) -> float:
         """Return how many effective points a fit gets, at the least effort."""
-        return (64 + 8 * size) * max(self.num_particles / 512, 1)
+        return (64 + 8 * size) * max(self.num_particles / NUM_PARTICLES, 1)
 
 
 class Job(NamedTuple):

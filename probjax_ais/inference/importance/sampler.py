@@ -34,7 +34,7 @@ def sample(target: Target, job: Job) -> Outcome:
     with start as first, Bar(job.style) as bar:
         state = _play(job, calls, first, saver, bar)
     estimate = best_estimate(state) if job.plan is None else Estimate.of(state, 1)
-    return conclude(job.rng(1), state, estimate, job.num_draws, job.rejects_nan, calls)
+    return conclude(job, state, estimate, calls)
 
 
 def _play(job: Job, calls: Calls, state: State, saver: Saver | None, bar: Bar) -> State:
@@ -69,7 +69,7 @@ def _play(job: Job, calls: Calls, state: State, saver: Saver | None, bar: Bar) -
 def _is_over(job: Job, state: State) -> bool:
     if job.plan is not None or not state.batches:
         return bool(state.batches)
-    is_invalid = find_invalid(state, job.rejects_nan) is not None
+    is_invalid = find_invalid(state, job) is not None
     return is_invalid or rounds.is_done(state, job.goal) or rounds.has_stalled(state)
 
 

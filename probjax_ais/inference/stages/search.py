@@ -31,7 +31,7 @@ def is_due_in(problem: Problem, goal: Goal, state: Estimation) -> jax.Array:
     # Beside a source that is still poor, any peak would pass for a new mode.
     is_fitted = state.route.source.origin == Origin.FITTED
     is_sound = xp.where(is_fitted, runs.weights.is_informative, runs.weights.is_trusted)
-    is_sound &= (runs.health.status == Status.OK) & (state.verdict(goal) != Status.PRECISION_LOST)
+    is_sound &= (runs.health.status == Status.OK) & ~state.has_lost_precision(goal)
     group = _effort(problem, state)[1]
     least = max(group, 2) * problem.num_particles
     is_affordable = _SHARE_OF_BUDGET * (goal.budget - state.spent) >= least

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from probjax_ais._jax.arrays import as_float, invert_lower
+from probjax_ais._jax.arrays import as_float
 from probjax_ais.references.ascent import Evaluate
 from probjax_ais.references.autoregression import Autoregression
 from probjax_ais.references.conditional import DEGREES_PER_LOCAL
@@ -18,8 +18,8 @@ def fit_autoregression(
     rng: np.random.Generator, evaluate: Evaluate, gaussian: Gaussian
 ) -> Autoregression:
     """Begin with `gaussian`, and move only its mean in the first step."""
-    size, root = len(gaussian.mean), np.linalg.cholesky(gaussian.root @ gaussian.root.T)
-    frame = Gaussian(gaussian.mean, root, invert_lower(root), np.log(np.diag(root)).sum())
+    size = len(gaussian.mean)
+    frame = Gaussian.with_moments(gaussian.mean, gaussian.root @ gaussian.root.T)
     log_peak = log_t_constant(DEGREES_PER_LOCAL * size, size) - frame.log_volume
     fit = jax.tree.map(as_float, Autoregression(frame, np.zeros((3, 3, size, 1)), log_peak))
     before, last = fit, np.inf

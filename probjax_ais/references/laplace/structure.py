@@ -90,10 +90,10 @@ def find_structure(
     merits = np.where(3 * degrees >= size, skews, 0)
     drivers = np.argsort(-merits)[: min(_MAX_DRIVERS, size // 3)]
     drivers = drivers[merits[drivers] > merits.max() / 40]
-    is_hub = degrees > max(size / 3, _MIN_BLOCKS * np.median(degrees))
     if not any(_is_bent_by_others(rng, evaluate, x, scales, i) for i in drivers for x in points):
         # Where all are skewed none stands out, but few meet all the rest.
-        drivers = np.flatnonzero(is_hub & (is_hub.sum() <= _MAX_DRIVERS))
+        hubs = _hubs(degrees)
+        drivers = hubs if len(hubs) <= _MAX_DRIVERS else hubs[:0]
     if not len(drivers):
         return Structure.dense(size)
     degrees[drivers] = np.inf
@@ -107,8 +107,13 @@ def find_structure(
                     order[:count], len(drivers), _packed([rest[x] for x in groups], size)
                 )
     # In a time series the few that meet all the states are the parameters, whatever their skew.
-    count = min(np.sum(degrees > max(size / 3, _MIN_BLOCKS * np.median(degrees))), _MAX_DRIVERS)
-    return Structure(order[:count], int(count), np.sort(order[count:])[None])
+    count = min(len(_hubs(degrees)), _MAX_DRIVERS)
+    return Structure(order[:count], count, np.sort(order[count:])[None])
+
+
+def _hubs(degrees: np.ndarray) -> np.ndarray:
+    """Return the coordinates that meet many others, and far more than most do."""
+    return np.flatnonzero(degrees > max(len(degrees) / 3, _MIN_BLOCKS * np.median(degrees)))
 
 
 def _is_bent_by_others(
