@@ -12,6 +12,7 @@ from probjax_ais.references.pool import Pool
 from probjax_ais.references.student import Gaussian, log_t_constant
 
 _MAX_FIRST_STEPS, _MAX_INNER_STEPS, _MAX_OUTER_STEPS, _MAX_CLIMB_STEPS = 14, 7, 4, 40
+_MAX_WIDENING = 1e6
 # In standard deviations of the globals: where the locals are fitted.
 _NEAR = 1.5
 # A precision that changes less than this, or at a higher rate, may show only rounding.
@@ -45,19 +46,21 @@ class Marginal:
 
 def fit_globals(marginal: Marginal, scales: np.ndarray) -> Gaussian | None:
     """Return a Gaussian for the globals whose root is lower triangular, unless none is found."""
-    rows = marginal.structure.global_rows
+    rows, best = marginal.structure.global_rows, marginal.best
     units, dense = scales[rows, None], Structure.dense(len(rows))
+    # Given the locals a global may be so narrow that its first steps would show only noise.
+    units = units * np.clip(1 / np.linalg.norm(units[:, 0] * best.scores[rows]), 1, _MAX_WIDENING)
 
     def in_units(columns: np.ndarray) -> Pool:
         points = marginal(units * columns)
         return Pool(columns, points.logdensities, units * points.scores)
 
-    best = marginal.best
     start = Pool(
         best.point[rows, None] / units, np.array([best.log_mass]), units * best.scores[rows, None]
     )
-    climb(in_units, start, best.log_mass + 3, _MAX_CLIMB_STEPS, memory=10)
-    first = Local.of(dense, marginal.best.point[rows], 2 * scales[rows])
+    last = climb(in_units, start, best.log_mass + 3, _MAX_CLIMB_STEPS, memory=10)
+    widths = np.fmax(2 * scales[rows], np.sqrt(last.variances) * units[:, 0] / 2)
+    first = Local.of(dense, marginal.best.point[rows], widths)
     outer = settle(marginal, dense, first, _MAX_OUTER_STEPS)
     if not np.isfinite(outer.log_mass):
         return None
