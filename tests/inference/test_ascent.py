@@ -70,11 +70,11 @@ def test_the_skews_of_many_groups_do_not_add_up():
     y, scales = rng.poisson(3 * np.exp(rng.normal(0, 0.7, 300))), np.linspace(-1.2, 0.4, 81)
     terms = stats.poisson.pmf(y[:, None, None], 3 * np.exp(np.exp(scales)[:, None] * grid))
     logs = np.log(terms @ stats.norm.pdf(grid) * 0.1).sum(axis=0) + stats.norm.logpdf(scales)
-    result = pa.infer(
-        KEY, *standard(301, lambda x: poisson.logpmf(y, 3 * jnp.exp(jnp.exp(x[0]) * x[1:])))
-    )
-    assert_right(result, special.logsumexp(logs) + np.log(0.02))
-    assert result.plan.num_steps == 0 and result.plan.num_runs < 5000
+    model = standard(301, lambda x: poisson.logpmf(y, 3 * jnp.exp(jnp.exp(x[0]) * x[1:])))
+    for seed in range(8):  # The scale's width at the first peak varies widely.
+        result = pa.infer(jax.random.key(seed), *model)
+        assert_right(result, special.logsumexp(logs) + np.log(0.02))
+        assert result.plan.num_steps == 0 and result.plan.num_runs < 5000
 
 
 def test_the_conditional_reference_has_the_gradient_and_the_draws_of_its_density(fitted):
