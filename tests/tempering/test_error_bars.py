@@ -15,7 +15,7 @@ def test_sums_below_limits():
     for size in (1, 16, 23):
         values, limits = np.arange(size, dtype="f4") // 2, np.arange(size + 1, dtype="i4")
         sums = jax.jit(exchange.sum_below)(values, limits)
-        np.testing.assert_array_equal(sums, np.append(0, np.cumsum(values)))
+        np.testing.assert_array_equal(sums, np.cumulative_sum(values, include_initial=True))
 
 
 def test_the_error_bar_counts_what_slow_moves_carry_over():
