@@ -175,16 +175,17 @@ def latin_squares(num_seeds: int) -> None:
         def solve(key: jax.Array, kernel: Any = kernel) -> Any:
             draw_key, key = jax.random.split(key)
             state = kernel.init(key, draw_many(draw_square, draw_key, 200_000))
-            result = pa.run(key, kernel, state, None, 100)
-            error = result.log_evidence + ORDER * math.lgamma(ORDER + 1) - LOG_COUNT
-            return error, result.num_steps_taken
+            result = pa.run(key, kernel, state, None, 100, throw=False)
+            error = result.state.log_evidence + ORDER * math.lgamma(ORDER + 1) - LOG_COUNT
+            return error, result.num_steps_taken, result.status != pa.Status.OK
 
         elapsed, results = repeat(solve, num_seeds)
-        errors, num_steps = results.T
+        errors, num_steps, is_flagged = results.T
         print(
             f"Latin squares, {'informed' if is_informed else 'uniform'} swaps: error "
             f"{np.sqrt(np.mean(errors**2)):.3f}, bias {errors.mean():+.3f}, in "
-            f"{num_steps.mean():.1f} temperatures and {elapsed:.1f} s",
+            f"{num_steps.mean():.1f} temperatures and {elapsed:.1f} s; "
+            f"{is_flagged.sum():.0f} not OK",
             flush=True,
         )
 
