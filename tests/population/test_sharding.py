@@ -162,7 +162,8 @@ def test_two_processes_share_runs_and_checkpoints(tmp_path):
     command = [sys.executable, "-m", "tests.two_processes", str(port), str(tmp_path)]
     workers = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE) for rank in "01"]
     try:
-        outputs = [worker.communicate(timeout=200)[0].splitlines()[-1] for worker in workers]
+        # The limit only ends a deadlock. Slow, busy cores take minutes to compile all this.
+        outputs = [worker.communicate(timeout=900)[0].splitlines()[-1] for worker in workers]
     finally:
         for worker in workers:
             worker.kill()
