@@ -130,9 +130,9 @@ def many() -> None:
     print(f"{report(results, data)}; {elapsed:.0f} s, compiling included; {peak:.1f} GB resident")
 
 
-def updates() -> None:
-    """For each of 100 data sets, fit 5 rows and then append 40, one at a time."""
-    data, results, started = simulate(100, 45), [], time.perf_counter()
+def updates(scale: float) -> None:
+    """For each of 100 * scale data sets, fit 5 rows and then append 40, one at a time."""
+    data, results, started = simulate(round(100 * scale), 45), [], time.perf_counter()
     for seed, rows in enumerate(data):
         seen = [Partial(readings, rows * (np.arange(45) < n)[:, None]) for n in range(5, 46)]
         keys = jax.random.split(jax.random.key(seed), 41)
@@ -152,9 +152,9 @@ def precision() -> None:
 
 
 def main() -> None:
-    simple = {"many": many, "updates": updates, "precision": precision}
+    simple = {"many": many, "precision": precision}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["kills", "overhead", "work", *simple])
+    parser.add_argument("study", choices=["kills", "overhead", "work", "updates", *simple])
     parser.add_argument("job", nargs="?", choices=JOBS, default="run")
     parser.add_argument("--scale", type=float, default=1.0, help="the job's relative length")
     parser.add_argument("--checkpoint", help="for work: a folder to save in after every stretch")
@@ -162,6 +162,8 @@ def main() -> None:
     if options.study == "work":
         saving = {"checkpoint": options.checkpoint, "checkpoint_seconds": 0}
         print(digest(JOBS[options.job](options.scale, **saving)))
+    elif options.study == "updates":
+        updates(options.scale)
     elif options.study in simple:
         simple[options.study]()
     else:
