@@ -152,9 +152,9 @@ def precision() -> None:
 
 
 def main() -> None:
-    simple = {"many": many, "precision": precision}
+    simple = {"many": many, "updates": lambda: updates(options.scale), "precision": precision}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("study", choices=["kills", "overhead", "work", "updates", *simple])
+    parser.add_argument("study", choices=["kills", "overhead", "work", *simple])
     parser.add_argument("job", nargs="?", choices=JOBS, default="run")
     parser.add_argument("--scale", type=float, default=1.0, help="the job's relative length")
     parser.add_argument("--checkpoint", help="for work: a folder to save in after every stretch")
@@ -162,8 +162,6 @@ def main() -> None:
     if options.study == "work":
         saving = {"checkpoint": options.checkpoint, "checkpoint_seconds": 0}
         print(digest(JOBS[options.job](options.scale, **saving)))
-    elif options.study == "updates":
-        updates(options.scale)
     elif options.study in simple:
         simple[options.study]()
     else:
